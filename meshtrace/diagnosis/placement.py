@@ -1,0 +1,82 @@
+"""Where an engine's weights are. Only that hardware may count as evidence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from meshtrace.diagnosis import thresholds
+from meshtrace.diagnosis.window import Window
+from meshtrace.records import GpuReading, ModelFacts, ProcessReading
+
+
+@dataclass(frozen=True)
+class Placement:
+    processor: Literal["cpu", "gpu", "unknown"]
+    gpus: tuple[GpuReading, ...] = ()  # Empty for a GPU that we cannot read or cannot pick out.
+    gpu_share: float | None = None
+
+
+def place(facts: ModelFacts, window: Window | None) -> Placement:
+    if facts.device == "cpu" or facts.gpu_share == 0:
+        return Placement("cpu")
+    samples = window.around() if window else []
+    if window is None or not samples:
+        return Placement("gpu" if facts.device or facts.gpu_share else "unknown", (), facts.gpu_share)
+
+    gpus = samples[-1].gpus
+    process = samples[-1].processes.get(window.readings.engine)
+    held = _held_by(process, gpus)
+    if facts.device:
+        return Placement("gpu", _named(facts.device, gpus, held), facts.gpu_share)
+    if held:
+        share = facts.gpu_share or _resident_share(process, held, facts)
+        if share is not None and share < thresholds.CONTEXT_ONLY_SHARE:
+            return Placement("cpu")
+        return Placement("gpu", held, share)
+    if facts.gpu_share:
+        return Placement("gpu", _only_fit(gpus, facts), facts.gpu_share)
+    return _by_behaviour(process, gpus, facts, window)
+
+
+def _held_by(process: ProcessReading | None, gpus: tuple[GpuReading, ...]) -> tuple[GpuReading, ...]:
+    pids = set(process.pids if process else ())
+    return tuple(gpu for gpu in gpus if pids.intersection(gpu.process_bytes or ()))
+
+
+def _named(device: str, gpus: tuple[GpuReading, ...], held: tuple[GpuReading, ...]) -> tuple[GpuReading, ...]:
+    named = tuple(gpu for gpu in gpus if device in (gpu.uuid, f"cuda:{gpu.cuda_index}"))
+    if named or not device.startswith("cuda"):
+        return named
+    return held if len(held) == 1 or device == "cuda" else ()
+
+
+def _resident_share(
+    process: ProcessReading | None, held: tuple[GpuReading, ...], facts: ModelFacts
+) -> float | None:
+    """An upper bound, since a process's allocation also holds its KV cache and its context."""
+    pids = process.pids if process else ()
+    sizes = [size for gpu in held for pid, size in (gpu.process_bytes or {}).items() if pid in pids]
+    if not facts.step_bytes or None in sizes:
+        return None
+    return min(1.0, sum(size or 0 for size in sizes) / facts.step_bytes)
+
+
+def _only_fit(gpus: tuple[GpuReading, ...], facts: ModelFacts) -> tuple[GpuReading, ...]:
+    """Containers hide process ids. The engine's GPU is then the only one that holds enough, if any."""
+    needed = (facts.step_bytes or 0) * (facts.gpu_share or 1) / 2
+    fitting = tuple(gpu for gpu in gpus if gpu.memory_used_bytes is None or gpu.memory_used_bytes >= needed)
+    return fitting if len(fitting) == 1 else ()
+
+
+def _by_behaviour(
+    process: ProcessReading | None, gpus: tuple[GpuReading, ...], facts: ModelFacts, window: Window
+) -> Placement:
+    if process is None:
+        return Placement("unknown")
+    if process.accelerated is False:
+        return Placement("cpu")
+    many_cores = (window.per_second(window.process("cpu_s")) or 0) >= thresholds.CPU_ENGINE_CORES
+    if process.accelerated and not many_cores:
+        return Placement("gpu", _only_fit(gpus, facts))
+    return Placement("cpu" if many_cores and not process.accelerated else "unknown")

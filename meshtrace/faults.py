@@ -1,0 +1,76 @@
+"""The one guard between our own bugs and the app, and the count of everything that we drop."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+strict = False  # The tests set this, so that the guard raises.
+_MOST_TOPICS = 256
+_lock = threading.RLock()  # Re-entrant: a finaliser can report while its thread holds the lock.
+_dropped: dict[str, int] = {}
+_logged: set[str] = set()
+
+
+def drop(reason: str, count: int = 1) -> None:
+    with _lock:
+        _dropped[reason] = _dropped.get(reason, 0) + count
+
+
+def dropped() -> dict[str, int]:
+    with _lock:
+        return dict(_dropped)
+
+
+def warn_once(topic: str, message: str) -> None:
+    with _lock:
+        if topic in _logged or len(_logged) >= _MOST_TOPICS:
+            return
+        _logged.add(topic)
+    import logging
+
+    logging.getLogger("meshtrace").warning("meshtrace: %s", message)
+
+
+def contain(where: str) -> None:
+    """Counts and logs the exception being handled. Call it from an `except Exception` block."""
+    drop("internal_error")
+    if strict:
+        raise
+    _, error, trace = sys.exc_info()
+    try:
+        while trace is not None and trace.tb_next is not None:
+            trace = trace.tb_next
+        place = f"{os.path.basename(trace.tb_frame.f_code.co_filename)}:{trace.tb_lineno}" if trace else "?"
+        # The exception's own message may quote a prompt, so only its type and place are logged.
+        warn_once(where, f"{type(error).__name__} at {place} in {where}. The app is not affected.")
+    except Exception:  # At the recursion limit, or with a log handler that raises.
+        return
+
+
+def guarded(function: Callable[P, R]) -> Callable[P, R | None]:
+    """Makes `function` return None where it would raise."""
+
+    @functools.wraps(function)
+    def guard(*args: P.args, **kwargs: P.kwargs) -> R | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception:
+            contain(function.__qualname__)
+            return None
+
+    return guard
+
+
+def reset() -> None:
+    global _lock
+    _lock = threading.RLock()  # After a fork, the old one may be held by a thread that is gone.
+    _dropped.clear()
+    _logged.clear()

@@ -1,0 +1,201 @@
+"""Arguments and environment variables, checked and merged. An argument wins."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+DEFAULT_SAMPLE_INTERVAL_S = 0.25
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
+_GRPC_PORT = 4317
+
+
+class SettingError(ValueError):
+    def __init__(self, setting: str, accepted: str, value: object = None) -> None:
+        got = "" if value is None else f", not {value!r}"
+        super().__init__(f"meshtrace: {setting} must be {accepted}{got}")
+
+
+@dataclass(frozen=True)
+class OtlpTarget:
+    endpoint: str = field(repr=False)  # It may hold credentials.
+    protocol: str
+    interval_s: float
+
+
+@dataclass(frozen=True)
+class MonitorAddress:
+    url: str
+    engine_url: str | None = None  # Only where the engine is called under another host name.
+
+
+@dataclass(frozen=True)
+class Settings:
+    service_name: str | None = None
+    journal: Path | None = None
+    prometheus_port: int | None = None
+    prometheus_host: str = "127.0.0.1"
+    console: bool | None = None  # None: only where there is no other output.
+    bundle: str | None = None
+    instrument: frozenset[str] = frozenset()
+    sample_interval_s: float = DEFAULT_SAMPLE_INTERVAL_S
+    monitors: tuple[MonitorAddress, ...] = ()
+    monitor_token: str | None = field(default=None, repr=False)
+    traces: OtlpTarget | None = None
+    metrics: OtlpTarget | None = None
+
+
+def is_disabled(env: Mapping[str, str] = os.environ) -> bool:
+    return bool(_flag(*_choose("", None, "MESHTRACE_DISABLED", env)))
+
+
+def resolve(
+    integrations: Collection[str] = (),
+    env: Mapping[str, str] = os.environ,
+    *,
+    service_name: object = None,
+    journal: object = None,
+    prometheus_port: object = None,
+    console: object = None,
+    bundle: object = None,
+    instrument: object = True,
+    sample_interval: object = None,
+) -> Settings:
+    monitors = env.get("MESHTRACE_MONITOR_URL", "").replace(",", " ").split()
+    return Settings(
+        service_name=_text(*_choose("service_name", service_name, "OTEL_SERVICE_NAME", env)),
+        journal=_journal(*_choose("journal", journal, "MESHTRACE_JOURNAL", env)),
+        prometheus_port=_port(*_choose("prometheus_port", prometheus_port, "MESHTRACE_PROMETHEUS_PORT", env)),
+        prometheus_host=env.get("OTEL_EXPORTER_PROMETHEUS_HOST", "").strip() or "127.0.0.1",
+        console=_flag(*_choose("console", console, "MESHTRACE_CONSOLE", env)),
+        bundle=_text(*_choose("bundle", bundle, "MESHTRACE_BUNDLE", env)),
+        instrument=_integrations(instrument, integrations),
+        sample_interval_s=_interval(sample_interval),
+        monitors=tuple(map(_monitor, monitors)),
+        monitor_token=monitor_token(env),
+        traces=_otlp("TRACES", "OTEL_BSP_SCHEDULE_DELAY", 5_000, env),
+        metrics=_otlp("METRICS", "OTEL_METRIC_EXPORT_INTERVAL", 60_000, env),
+    )
+
+
+def monitor_token(env: Mapping[str, str]) -> str | None:
+    token = env.get("MESHTRACE_MONITOR_TOKEN", "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise SettingError("MESHTRACE_MONITOR_TOKEN", "printable ASCII")
+    return token or None
+
+
+def http_url(setting: str, url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:  # The value is not echoed: it may hold credentials.
+        raise SettingError(setting, "a URL such as http://host:port or https://host:port")
+    return url.rstrip("/")
+
+
+def _monitor(entry: str) -> MonitorAddress:
+    engine_url, _, url = entry.rpartition("=")
+    setting = "MESHTRACE_MONITOR_URL"
+    return MonitorAddress(http_url(setting, url), http_url(setting, engine_url) if engine_url else None)
+
+
+def _choose(argument: str, value: object, variable: str, env: Mapping[str, str]) -> tuple[str, object]:
+    if value is not None:
+        return argument, value
+    return variable, env.get(variable, "").strip() or None
+
+
+def _text(setting: str, value: object) -> str | None:
+    if value is None or (isinstance(value, str) and value.strip() and value.isprintable()):
+        return value
+    raise SettingError(setting, "a printable, non-empty string", value)
+
+
+def _flag(setting: str, value: object) -> bool | None:
+    if value is None:
+        return None
+    if str(value).lower() not in _TRUE + _FALSE:
+        raise SettingError(setting, f"one of {', '.join(_TRUE + _FALSE)}", value)
+    return str(value).lower() in _TRUE
+
+
+def _port(setting: str, value: object) -> int | None:
+    if value is None:
+        return None
+    if not (str(value).isdecimal() and 1 <= int(str(value)) <= 65535):
+        raise SettingError(setting, "a port number from 1 to 65535", value)
+    return int(str(value))
+
+
+def _journal(setting: str, value: object) -> Path | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise SettingError(setting, "the path of a file", value)
+    try:
+        path = Path(value).expanduser().absolute()  # Absolute, since the app may change folder later.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("ab").close()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise SettingError(setting, f"a file that can be appended to ({reason})", str(value)) from None
+    return path
+
+
+def _interval(value: object) -> float:
+    if value is None:
+        return DEFAULT_SAMPLE_INTERVAL_S
+    if isinstance(value, int | float) and not isinstance(value, bool) and (value == 0 or 0.01 <= value <= 60):
+        return float(value)
+    raise SettingError("sample_interval", "0.01 to 60 seconds, or 0 for no sampling", value)
+
+
+def _integrations(value: object, known: Collection[str]) -> frozenset[str]:
+    if isinstance(value, bool) or value is None:
+        return frozenset(() if value is False else known)
+    names = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+    if not all(isinstance(name, str) and name in known for name in names):
+        raise SettingError("instrument", f"True, False, or some of {', '.join(known)}", value)
+    return frozenset(map(str, names))
+
+
+def _otlp(signal: str, interval_variable: str, default_ms: int, env: Mapping[str, str]) -> OtlpTarget | None:
+    def lookup(suffix: str) -> tuple[str, str]:
+        specific, general = f"OTEL_EXPORTER_OTLP_{signal}_{suffix}", f"OTEL_EXPORTER_OTLP_{suffix}"
+        name = specific if env.get(specific, "").strip() else general
+        return name, env.get(name, "").strip()
+
+    endpoint_name, endpoint = lookup("ENDPOINT")
+    exporters = (env.get(f"OTEL_{signal}_EXPORTER") or "otlp").lower()
+    if not endpoint or "otlp" not in exporters or env.get("OTEL_SDK_DISABLED", "").lower() == "true":
+        return None
+
+    protocol_name, protocol = lookup("PROTOCOL")
+    if not protocol:
+        protocol = "grpc" if endpoint.rstrip("/").endswith(f":{_GRPC_PORT}") else "http/protobuf"
+    if protocol not in ("grpc", "http/protobuf"):
+        raise SettingError(protocol_name, "grpc or http/protobuf", protocol)
+    if protocol != "grpc" or "://" in endpoint:  # gRPC also takes a bare host:port.
+        http_url(endpoint_name, endpoint)
+
+    compression_name, compression = lookup("COMPRESSION")
+    if compression.lower() not in ("", "none", "gzip", "deflate"):
+        raise SettingError(compression_name, "none, gzip or deflate", compression)
+    timeout_name, timeout = lookup("TIMEOUT")
+    if timeout:
+        _positive(timeout_name, timeout)
+    interval_ms = _positive(interval_variable, env.get(interval_variable, "").strip() or str(default_ms))
+    return OtlpTarget(endpoint, protocol, interval_ms / 1000)
+
+
+def _positive(setting: str, text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not float(text):
+        raise SettingError(setting, "a positive number", text)
+    return float(text)
