@@ -1,0 +1,121 @@
+"""Finds the engine, if any, that listens on a port of this host."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from meshtrace.hardware.source import read_text
+
+_LISTEN = "0A"
+
+
+@dataclass(frozen=True)
+class Listener:
+    program: str
+    pid: int
+    address: str
+    port: int
+    folder: Path
+
+    @property
+    def url(self) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}.get(self.address, self.address)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    def resolve(self, path: str) -> Path:
+        """A path of the engine's, which may have a container's file system of its own."""
+        root = Path(f"/proc/{self.pid}/root")
+        found = self.folder / path
+        return root.joinpath(*found.parts[1:]) if os.access(root, os.R_OK) else found
+
+
+def addresses_of(host: str) -> set[str]:
+    try:
+        return {str(entry[4][0]).partition("%")[0] for entry in socket.getaddrinfo(host, None)}
+    except (OSError, UnicodeError):
+        return set()
+
+
+def is_this_host(addresses: Collection[str]) -> bool:
+    parsed = [ipaddress.ip_address(address) for address in addresses]
+    if any(address.is_loopback or address.is_unspecified for address in parsed):
+        return True
+    try:
+        own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+    except OSError:
+        return False
+    return not own.isdisjoint(addresses)
+
+
+def find(programs: Collection[str], addresses: Collection[str], port: int) -> Listener | None:
+    for listener in all_listeners(programs):
+        bound = {listener.address, *addresses}
+        reached = listener.address in addresses or not bound.isdisjoint(("0.0.0.0", "::"))
+        if listener.port == port and reached:
+            return listener
+    return None
+
+
+def all_listeners(programs: Collection[str]) -> list[Listener]:
+    """The listening sockets, in our network namespace, of the outermost process of each engine."""
+    engines = dict(_engine_processes(programs))
+    listeners = []
+    for process, program in engines.items():
+        try:
+            if process.parent() not in engines:  # Ollama's runner listens too.
+                folder = _folder(process)
+                listeners += [Listener(program, process.pid, *bound, folder) for bound in _sockets(process)]
+        except psutil.Error:
+            continue
+    return listeners
+
+
+def _engine_processes(programs: Collection[str]) -> Iterator[tuple[psutil.Process, str]]:
+    for pid in psutil.pids():  # Not process_iter: its cache is shared with the app.
+        try:
+            process = psutil.Process(pid)
+            command = process.cmdline()[:3] or [process.name()]
+        except (psutil.Error, OSError):
+            continue
+        # The program itself, or what an interpreter was told to run.
+        words = command if "python" in os.path.basename(command[0]).lower() else command[:1]
+        names = {os.path.basename(word).lower().partition(".")[0] for word in words}
+        if program := next((program for program in programs if program in names), None):
+            yield process, program
+
+
+def _sockets(process: psutil.Process) -> list[tuple[str, int]]:
+    try:
+        connections = process.net_connections("tcp")
+    except psutil.AccessDenied:
+        return _sockets_of_user(process)
+    return [(one.laddr[0], one.laddr[1]) for one in connections if one.status == psutil.CONN_LISTEN]
+
+
+def _sockets_of_user(process: psutil.Process) -> list[tuple[str, int]]:
+    """An engine often runs as another user, whose descriptors are hidden, but whose sockets are not."""
+    own_namespace = read_text("/proc/self/net/route"), read_text("/proc/self/net/if_inet6")
+    if own_namespace != tuple(read_text(f"/proc/{process.pid}/net/{name}") for name in ("route", "if_inet6")):
+        return []
+    found = []
+    for table in ("tcp", "tcp6"):
+        for row in map(str.split, (read_text(f"/proc/self/net/{table}") or "").splitlines()[1:]):
+            if row[3] == _LISTEN and int(row[7]) == process.uids().effective:
+                address, _, port = row[1].partition(":")
+                words = (bytes.fromhex(address[at : at + 8])[::-1] for at in range(0, len(address), 8))
+                found.append((str(ipaddress.ip_address(b"".join(words))), int(port, 16)))
+    return found
+
+
+def _folder(process: psutil.Process) -> Path:
+    try:
+        return Path(process.cwd() or "/")
+    except psutil.AccessDenied:
+        return Path("/")
