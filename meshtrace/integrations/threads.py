@@ -1,0 +1,66 @@
+"""Carries the current span into threads and thread pools. The app's context variables are untouched."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from meshtrace import faults
+from meshtrace.integrations.patches import Patches
+from meshtrace.tracing import context, switch
+from meshtrace.tracing.live import LiveSpan
+
+_pool = threading.local()
+
+
+def install_threads(_: Any, patches: Patches) -> None:
+    patches.wrap(threading.Thread, "start", _start)
+
+
+def install_pools(futures: Any, patches: Patches) -> None:
+    patches.wrap(futures.ThreadPoolExecutor, "submit", _submit)
+
+
+def _start(wrapped: Any, thread: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    span = switch.recorder and switch.recorder.current()
+    if span and not getattr(_pool, "submitting", False):
+        _carry_into(thread, span)
+    return wrapped(*args, **kwargs)
+
+
+@faults.guarded
+def _carry_into(thread: Any, span: LiveSpan) -> None:
+    if "run" in vars(thread) or thread.ident is not None:
+        return
+    run = _inside(span, thread.run)
+
+    def carried_run() -> Any:
+        vars(thread).pop("run", None)
+        return run()
+
+    thread.run = carried_run
+
+
+def _submit(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    span = switch.recorder and switch.recorder.current()
+    if not span or not args:
+        return wrapped(*args, **kwargs)
+    # A worker that this call starts will serve other requests too, so it must not inherit this one.
+    _pool.submitting = True
+    try:
+        return wrapped(_inside(span, args[0]), *args[1:], **kwargs)
+    finally:
+        _pool.submitting = False
+
+
+def _inside(span: LiveSpan, function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before = context.get_current()
+        context.attach(context.carrying(span))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            context.attach(before)
+
+    return run

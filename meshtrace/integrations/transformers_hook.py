@@ -1,0 +1,135 @@
+"""transformers: `generate` is a model call, and `from_pretrained` is a model load. No argument is changed."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from dataclasses import replace
+from typing import Any
+
+from meshtrace import faults
+from meshtrace.engines import hf_facts
+from meshtrace.integrations.patches import Patches, argument
+from meshtrace.records import ModelFacts
+from meshtrace.tracing import switch
+from meshtrace.tracing.calls import LocalCall
+from meshtrace.tracing.markers import model_load
+from meshtrace.tracing.recorder import Recorder
+
+
+class _Generating(threading.local):
+    depth = 0  # A draft model's `generate` runs inside the main one's.
+    call: LocalCall | None = None
+    first_length = 0
+
+
+_generating = _Generating()
+_known: weakref.WeakKeyDictionary[Any, tuple[object, ModelFacts]] = weakref.WeakKeyDictionary()
+
+
+def install_generate(generation: Any, patches: Patches) -> None:
+    patches.wrap(generation.GenerationMixin, "generate", _generate)
+    # Every decoding strategy asks this, once a step, whether to stop.
+    patches.wrap(generation.StoppingCriteriaList, "__call__", _check_stop)
+
+
+def install_load(modeling: Any, patches: Patches) -> None:
+    patches.wrap(modeling.PreTrainedModel, "from_pretrained", _from_pretrained)
+
+
+def _from_pretrained(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with model_load("from_pretrained"):
+        return wrapped(*args, **kwargs)
+
+
+def _generate(wrapped: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    recorder, state = switch.recorder, _generating
+    if recorder is None:
+        return wrapped(*args, **kwargs)
+    call = None
+    if not state.depth:
+        call = state.call = _start(recorder, model, args, kwargs)
+    state.depth += 1
+    failure = None
+    try:
+        return wrapped(*args, **kwargs)
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        state.depth -= 1
+        if call is not None:
+            state.call = None
+            recorder.exit(call, failure)
+        del failure
+
+
+@faults.guarded
+def _start(recorder: Recorder, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LocalCall | None:
+    name = str(getattr(model, "name_or_path", "") or type(model).__name__)
+    name = os.path.basename(name.rstrip("/")) if os.path.isabs(name) else name
+    call = recorder.enter_local_call("transformers", name, _facts(model) or ModelFacts())
+    given = (argument(args, kwargs, 0, "inputs"), kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    shape = next((tuple(one.shape) for one in given if one is not None and hasattr(one, "shape")), ())
+    if call is not None and len(shape) >= 2:
+        call.sequences, call.input_tokens = int(shape[0]), int(shape[1])
+    return call
+
+
+def _check_stop(wrapped: Any, criteria: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    stopped = wrapped(*args, **kwargs)
+    if _generating.depth == 1 and _generating.call is not None:
+        _note_step(_generating.call, criteria, argument(args, kwargs, 0, "input_ids"), stopped)
+    return stopped
+
+
+@faults.guarded
+def _note_step(call: LocalCall, criteria: Any, token_ids: Any, stopped: Any) -> None:
+    length = int(token_ids.shape[-1])
+    if not call.steps:
+        # A GPU runs behind the host. `generate` is about to wait for this same value, so it costs nothing.
+        bool(stopped.any())
+        _generating.first_length = length
+    call.token()
+    call.output_tokens = length - _generating.first_length + 1
+    limit = criteria.max_length
+    call.finish_reason = "length" if limit is not None and length >= limit else "stop"
+
+
+@faults.guarded
+def _facts(model: Any) -> ModelFacts:
+    first = next(model.parameters())
+    placed = (first.device, first.dtype)
+    if model not in _known or _known[model][0] != placed:
+        parameters = list(model.named_parameters())  # Tied weights are listed once.
+        sizes = [(name, weights.numel() * weights.element_size()) for name, weights in parameters]
+        facts = hf_facts.facts(model.config.to_dict(), sizes, max(first.element_size(), 2))
+        if not all(
+            type(weights).__name__ in ("Parameter", "Params4bit", "Int8Params") for _, weights in parameters
+        ):
+            facts = replace(facts, step_bytes=None)  # A quantised tensor subclass gives its unpacked size.
+        elif getattr(model, "hf_quantizer", None) and any(True for _ in model.buffers()):
+            facts = _with_packed_buffers(model, sizes, facts)
+        _known[model] = placed, replace(facts, device=_device(model, {w.device for _, w in parameters}))
+    return _known[model][1]
+
+
+def _with_packed_buffers(model: Any, sizes: list[tuple[str, int]], facts: ModelFacts) -> ModelFacts:
+    """GPTQ and AWQ keep their packed weights in buffers."""
+    buffers = [(name, packed.numel() * packed.element_size()) for name, packed in model.named_buffers()]
+    return replace(hf_facts.facts(model.config.to_dict(), sizes + buffers), kv=facts.kv)
+
+
+def _device(model: Any, devices: set[Any]) -> str:
+    if all(device.type == "cpu" for device in devices):
+        return "cpu"
+    gpus = [device for device in devices if device.type == "cuda"]
+    if len(gpus) == 1:
+        import torch
+
+        uuid = getattr(torch.cuda.get_device_properties(gpus[0]), "uuid", None)
+        return f"GPU-{uuid}" if uuid else str(gpus[0])
+    # Several GPUs; or weights that accelerate keeps off the device, and uploads for each step.
+    uses_cuda = gpus or any(isinstance(place, int) for place in getattr(model, "hf_device_map", {}).values())
+    return "cuda" if uses_cuda else next(iter(devices)).type

@@ -1,0 +1,189 @@
+"""The life of a model call: inside this process, or seen on the wire."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from time import monotonic_ns
+
+from opentelemetry.context import Context
+
+from meshtrace import faults
+from meshtrace.engines import body
+from meshtrace.engines.frames import Frames
+from meshtrace.engines.routes import Route
+from meshtrace.records import EMBEDDINGS, PULL, Engine, ModelFacts
+from meshtrace.tracing import limits
+from meshtrace.tracing.live import LiveSpan
+
+# A reply waits unparsed for the worker up to this size. Beyond it, the reader's thread digests it.
+_UNREAD_BYTES = 256 * 2**10
+# A client library takes less than this to hand over a frame. Longer, and the consumer is at work.
+_CONSUMER_PAUSE_NS = 2_000_000
+_REMEMBERED_ENDS = 512
+
+
+class Traffic:
+    """This process's generating calls to one engine."""
+
+    def __init__(self) -> None:
+        self.in_flight: set[int] = set()
+        self.ends_ns: deque[int] = deque(maxlen=_REMEMBERED_ENDS)
+
+
+class LiveCall(LiveSpan):
+    def finish(self, error: BaseException | None = None, end_ns: int = 0) -> None:
+        super().finish(error, end_ns)
+        if self.request.implicit and self.parent is self.request:
+            self.request.finish(error, self.end_ns)
+
+
+class LocalCall(LiveCall):
+    steps = 0
+    first_token_ns = 0
+    last_token_ns = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None  # Where it is not one for each step.
+    sequences = 1
+    finish_reason: str | None = None
+
+    def __init__(
+        self, engine: Engine, model: str, facts: ModelFacts, parent: LiveSpan, outer: Context
+    ) -> None:
+        super().__init__("model_call", "model_unsplit", model, parent, outer)
+        self.engine = engine
+        self.facts = facts
+
+    def token(self) -> None:
+        if not self.end_ns:
+            self.last_token_ns = monotonic_ns()
+            self.first_token_ns = self.first_token_ns or self.last_token_ns
+            self.steps += 1
+
+    def on_yield(self, item: object) -> None:
+        if not self.held:
+            self.token()
+
+
+class WireCall(LiveCall):
+    """A tap tells it of the request, the headers and each read. It never touches the connection."""
+
+    request_body: bytes | None = None
+    status: int | None = None
+    frames: Frames | None = None
+    unreadable = False  # We could not follow the body, which says nothing of the app's luck with it.
+    body_ended = False
+    unfinished = False
+    callers_behind = 0
+    _content_type = ""
+    _content_encoding = ""
+    _message: body.RawMessage | None = None
+    _decompress: body.Decoder | None = None
+
+    def __init__(
+        self, route: Route, endpoint: str, traffic: Traffic, parent: LiveSpan, outer: Context
+    ) -> None:
+        super().__init__("model_call", "model_unsplit", route.operation, parent, outer)
+        self.route = route
+        self.endpoint = endpoint
+        self.traffic = traffic
+        self.callers_ahead = len(traffic.in_flight)
+        self.asked_ns = self.start_ns  # When the present read began; 0 between reads.
+        self._reads: list[tuple[int, int, bytes]] = []
+        self._unread_bytes = 0
+        self._digested_ns = 0
+        self._digesting = threading.Lock()
+        self.request.open_calls[id(self)] = self
+        if route.operation not in (EMBEDDINGS, PULL):
+            traffic.in_flight.add(id(self))
+
+    def sent(self, data: object) -> None:
+        so_far = self.request_body or b""
+        if isinstance(data, bytes | bytearray) and len(so_far) + len(data) <= limits.REQUEST_BODY_BYTES:
+            self.request_body = so_far + data
+
+    def responded(
+        self, status: int, content_type: str, encoding: str, raw: body.RawMessage | None = None
+    ) -> None:
+        """`raw` is for a tap that sees the socket's own bytes."""
+        self.status, self._content_type, self._content_encoding, self._message = (
+            status,
+            content_type,
+            encoding,
+            raw,
+        )
+        self.received(b"")
+
+    def asking(self) -> None:
+        self.asked_ns = monotonic_ns()
+
+    def received(self, data: bytes) -> None:
+        try:
+            if not self.end_ns:
+                now_ns = monotonic_ns()
+                self._reads.append((self.asked_ns or now_ns, now_ns, data))
+                self.asked_ns = 0
+                self._unread_bytes += len(data) + 128
+                if self._unread_bytes > _UNREAD_BYTES and self.status is not None:
+                    self.digest()
+        except Exception:
+            faults.contain("reading a reply")
+
+    @faults.guarded
+    def close(self, error: BaseException | None = None, *, body_ended: bool = False) -> None:
+        if not self.end_ns:
+            self.body_ended = body_ended
+            # A reader that is closed between reads did not fail: the app has left it.
+            self.finish(error if self.asked_ns else None)
+
+    def finish(self, error: BaseException | None = None, end_ns: int = 0) -> None:
+        if self.request.open_calls.pop(id(self), None) is None:
+            return
+        if self.asked_ns:
+            self.unfinished = bool(self.request.end_ns)
+            self.received(b"")
+        # The call ends with its last read, however much later the stream is closed or collected.
+        end_ns = self._reads[-1][1] if self._reads else self._digested_ns
+        if id(self) in self.traffic.in_flight:
+            self.traffic.in_flight.discard(id(self))
+            self.traffic.ends_ns.append(end_ns)
+        self.callers_behind = len(self.traffic.in_flight)
+        self.request.held_bytes += self._unread_bytes + len(self.request_body or b"")
+        super().finish(error, end_ns)
+
+    def digest(self) -> None:
+        """Turns the reads so far into pauses and frames, and lets go of their bytes."""
+        with self._digesting:
+            reads, self._reads, self._unread_bytes = self._reads, [], 0
+            for asked_ns, arrived_ns, data in reads:
+                seen_ns = self._note_wait(asked_ns, arrived_ns)
+                if data and not self.unreadable:
+                    self._feed(data, seen_ns)
+            self.body_ended |= bool(self._message and self._message.finished)
+
+    def _note_wait(self, asked_ns: int, arrived_ns: int) -> int:
+        """Records the consumer's time before a read. Gives the latest time that the data can have come."""
+        previous_ns, self._digested_ns = self._digested_ns, arrived_ns
+        gap_ns = asked_ns - previous_ns if previous_ns else 0
+        was_waiting = gap_ns > arrived_ns - asked_ns  # The data was there before the consumer came back.
+        if not was_waiting and gap_ns < _CONSUMER_PAUSE_NS:
+            return arrived_ns
+        # Taking data that is already there is part of the consumer's time.
+        end_ns = arrived_ns if was_waiting and arrived_ns - asked_ns < _CONSUMER_PAUSE_NS // 4 else asked_ns
+        if self.pauses and self.pauses[-1][1] == previous_ns:
+            self.pauses[-1] = (self.pauses[-1][0], end_ns)
+        else:
+            self.pause(previous_ns, end_ns)
+        return self.pauses[-1][0] if self.pauses and end_ns == arrived_ns else arrived_ns
+
+    def _feed(self, data: bytes, at_ns: int) -> None:
+        try:
+            if self.frames is None:
+                self.frames = Frames(self.route, self._content_type)
+                self._decompress = body.decompressor(self._content_encoding)
+            if self._message:
+                data = self._message(data)
+            self.frames.feed(self._decompress(data) if self._decompress else data, at_ns)
+        except body.BodyError as error:
+            self.unreadable, self.frames = True, None
+            faults.drop("reply_too_large" if isinstance(error, body.TooLargeError) else "reply_unreadable")

@@ -1,0 +1,159 @@
+"""Which span is current. It lives in OpenTelemetry's context, so it follows whatever that follows.
+
+Contexts are put back by attaching the earlier one. A token would have to be detached where it was attached,
+and a stream may end in any task or thread.
+
+A `with` block that stays open across a generator's `yield` needs care. Between steps it leaks into the
+consumer's context, and a step on another thread does not see it. Such a span is *held* by the generator's
+frame, and is current exactly when that frame is on the stack.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opentelemetry import trace
+from opentelemetry.context import Context as Context
+from opentelemetry.context import attach as attach
+from opentelemetry.context import create_key
+from opentelemetry.context import get_current as get_current
+
+if TYPE_CHECKING:
+    from meshtrace.tracing.live import LiveSpan
+
+EMPTY = Context()
+OUR_KEY = create_key("meshtrace-span")
+(SPAN_KEY,) = trace.set_span_in_context(trace.INVALID_SPAN, EMPTY)
+_GENERATOR_FLAGS = CO_GENERATOR | CO_ASYNC_GENERATOR
+_CONTEXTLIB = vars(contextlib)
+
+
+class Hold(NamedTuple):
+    frame_id: int  # Not the frame itself, which would keep the generator's locals alive.
+    code: CodeType
+    home: tuple[int, int]  # The thread and task whose context the span leaks into.
+
+
+_held: dict[int, list[LiveSpan]] = {}
+
+
+def locate() -> tuple[Context, LiveSpan | None]:
+    """The context to come back to, and the innermost span that is really running here."""
+    current = get_current()
+    span: Any = current.get(OUR_KEY)
+    if not _held and (span is None or not (span.end_ns or span.request.end_ns)):
+        return current, span
+
+    running = _held_on_stack()
+    while span is not None and (span.end_ns or span.request.end_ns or _suspended(span, running)):
+        if span.held:
+            current = span.outer
+            span = current.get(OUR_KEY)
+        else:  # A task has outlived the marker in which it was started.
+            span = span.parent
+    if running and not _descends(span, running[0]):
+        span = running[0]
+    return current, span
+
+
+def enter(span: LiveSpan, frame: FrameType | None = None) -> None:
+    """Makes a span current. `frame` is the one with the `with` statement, if there is one."""
+    attach(Context({**span.outer, OUR_KEY: span, SPAN_KEY: span}))
+    if frame is not None and (frame.f_code.co_flags & _GENERATOR_FLAGS or frame.f_globals is _CONTEXTLIB):
+        _hold(span, frame)
+
+
+def leave(span: LiveSpan) -> None:
+    if get_current().get(OUR_KEY) is span:
+        attach(span.outer)
+    if span.held:
+        let_go(span)
+
+
+def carrying(span: LiveSpan) -> Context:
+    """The current context, with a span from another thread as its current one."""
+    return Context({**get_current(), OUR_KEY: span, SPAN_KEY: span})
+
+
+def foreign_parent(span: LiveSpan) -> trace.SpanContext | None:
+    """The span of the app or of another library, if it is a nearer parent than ours."""
+    nearest = trace.get_current_span(span.outer)
+    ours = span.outer.get(OUR_KEY)
+    if nearest is ours or (span.parent and ours is not span.parent):
+        return None
+    found = nearest.get_span_context()
+    return found if found.is_valid else None
+
+
+def has_leaked(span: LiveSpan) -> bool:
+    return bool(span.end_ns) or _suspended(span, _held_on_stack())
+
+
+def let_go(span: LiveSpan) -> None:
+    if span.held and span in (siblings := _held.get(span.held.frame_id, [])):
+        siblings.remove(span)
+        if not siblings:
+            _held.pop(span.held.frame_id, None)
+
+
+def forget() -> None:
+    """In a forked child. The request that forked it is the parent's."""
+    _held.clear()
+    current = get_current()
+    span: Any = current.get(OUR_KEY)
+    if span is not None:
+        attach(
+            Context({key: value for key, value in current.items() if key != OUR_KEY and value is not span})
+        )
+
+
+def _hold(span: LiveSpan, frame: FrameType | None) -> None:
+    # A generator under @contextmanager yields to the block that it wraps, so that block's frame decides.
+    while frame is not None and (frame.f_globals is _CONTEXTLIB or _is_context_manager(frame)):
+        frame = frame.f_back
+    if frame is not None and frame.f_code.co_flags & _GENERATOR_FLAGS:
+        span.held = Hold(id(frame), frame.f_code, _home())
+        _held.setdefault(id(frame), []).append(span)
+
+
+def _is_context_manager(frame: FrameType) -> bool:
+    caller = frame.f_back
+    is_generator = bool(frame.f_code.co_flags & _GENERATOR_FLAGS)
+    return is_generator and caller is not None and caller.f_globals is _CONTEXTLIB
+
+
+def _held_on_stack() -> list[LiveSpan]:
+    """Innermost first."""
+    running: list[LiveSpan] = []
+    frame: FrameType | None = sys._getframe(1) if _held else None
+    while frame is not None:
+        for span in reversed(tuple(_held.get(id(frame), ()))):
+            if span.held and span.held.code is frame.f_code and not span.request.end_ns:
+                running.append(span)
+        frame = frame.f_back
+    return running
+
+
+def _suspended(span: LiveSpan, running: list[LiveSpan]) -> bool:
+    # Away from home, the span came with a task or a thread that the generator started.
+    return span.held is not None and span not in running and span.held.home == _home()
+
+
+def _descends(span: LiveSpan | None, ancestor: LiveSpan) -> bool:
+    while span is not None and span is not ancestor:
+        span = span.parent
+    return span is not None
+
+
+def _home() -> tuple[int, int]:
+    asyncio = sys.modules.get("asyncio")
+    try:
+        task = asyncio.current_task() if asyncio else None
+    except (RuntimeError, AttributeError):  # No loop is running, or asyncio is only half imported.
+        task = None
+    return threading.get_ident(), id(task)

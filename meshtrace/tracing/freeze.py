@@ -1,0 +1,190 @@
+"""Turns a finished request into immutable records, on the worker's thread."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+
+from meshtrace import faults
+from meshtrace.records import (
+    EMBEDDINGS,
+    NS_PER_S,
+    PULL,
+    Interval,
+    ModelFacts,
+    Phase,
+    Span,
+    SpanIdentity,
+    Timeline,
+)
+from meshtrace.tracing import context, limits
+from meshtrace.tracing.calls import LiveCall, LocalCall, WireCall
+from meshtrace.tracing.live import LiveRequest, LiveSpan
+from meshtrace.tracing.memory import Memory
+from meshtrace.tracing.settle import RunnerFinder, Settled, settle_local, settle_wire
+
+
+@dataclass(frozen=True)
+class Frozen:
+    timeline: Timeline
+    identities: tuple[SpanIdentity, ...]
+    declared: dict[tuple[str, str], ModelFacts]  # What the app, or the loaded model itself, told us.
+
+
+def freeze(request: LiveRequest, memory: Memory, newest_runner: RunnerFinder) -> Frozen | None:
+    """None for a request that we opened on the chance of a model call, which did not come."""
+    return _Freezer(request, memory, newest_runner).run()
+
+
+class _Freezer:
+    def __init__(self, request: LiveRequest, memory: Memory, newest_runner: RunnerFinder) -> None:
+        self._request = request
+        self._memory = memory
+        self._newest_runner = newest_runner
+        self._lives = [live for live in request.spans if live.start_ns <= request.end_ns]
+        self._spans: list[Span] = []
+        self._identities: list[SpanIdentity] = []
+        self._indexes: dict[int, int] = {}
+        self._declared: dict[tuple[str, str], ModelFacts] = {}
+        self._calls: list[Settled] = []
+        self._split_by_children = {
+            id(live.parent)
+            for live in self._lives
+            if isinstance(live, LiveCall) or live.phase in ("prefill", "decode")
+        }
+
+    def run(self) -> Frozen | None:
+        request = self._request
+        for live in (request, *self._lives):
+            self._add(live)
+        if request.tentative and not self._calls:
+            return None
+        if request.dropped_spans:
+            faults.drop("span_limit", request.dropped_spans)
+
+        root, text_ns = self._spans[0], request.first_text_ns
+        if request.implicit:
+            call = self._spans[1]
+            root = replace(root, name=call.name, outcome=call.outcome, error_type=call.error_type)
+            text_ns = self._calls[0].first_text_ns
+        if root.outcome == "accepted" and request.reject_reason is not None:
+            root = replace(root, outcome="rejected")
+        useful_ns = request.useful_ns or text_ns or (root.end_ns if root.outcome == "accepted" else None)
+        timeline = Timeline(
+            spans=(root, *self._spans[1:]),
+            started_unix_ns=request.started_unix_ns,
+            first_useful_ns=useful_ns and min(useful_ns, root.end_ns),
+            reject_reason=request.reject_reason and _encodable(request.reject_reason),
+            dropped_spans=request.dropped_spans,
+        )
+        if ahead_ns := self._memory.work_ahead_of(timeline):
+            timeline = replace(timeline, ahead_ns=ahead_ns)
+        return Frozen(timeline, tuple(self._identities), self._declared)
+
+    def _add(self, live: LiveSpan) -> None:
+        parent = None if live.parent is None else self._indexes.get(id(live.parent), 0)
+        unfinished = not 0 < live.end_ns <= self._request.end_ns
+        end_ns = self._request.end_ns if unfinished else live.end_ns
+        span = Span(
+            name=_encodable(live.name),
+            kind=live.kind,
+            phase=live.phase,
+            start_ns=live.start_ns,
+            end_ns=max(end_ns, live.start_ns),
+            parent=parent,
+            outcome="cancelled" if unfinished else live.outcome,
+            error_type=live.error_type,
+            unfinished=unfinished and (not isinstance(live, WireCall) or live.unfinished),
+            fingerprint=live.fingerprint,
+            size_bytes=live.size_bytes,
+        )
+        settled = None
+        if isinstance(live, WireCall):
+            if (settled := settle_wire(live, self._memory, self._newest_runner)) is None:
+                return
+        elif isinstance(live, LocalCall):
+            settled = settle_local(live, end_ns, marked=id(live) in self._split_by_children)
+        if pauses := _pauses(live, span):
+            span = replace(span, pauses=pauses)
+
+        self._indexes[id(live)] = len(self._spans)
+        identifiers = self._request.recorder.identifiers
+        foreign = None if parent is not None and self._request.implicit else context.foreign_parent(live)
+        parent_id = None if parent is None else self._identities[parent].span_id
+        self._identities.append(
+            SpanIdentity(
+                identifiers.span_id(live),
+                foreign.span_id if foreign else parent_id,
+                live.attributes,
+                tuple(live.events or ()),
+                live.borrowed,
+            )
+        )
+        if settled is None:
+            self._spans.append(span)
+        else:
+            self._add_call(live, span, settled)
+
+    def _add_call(self, live: LiveSpan, span: Span, settled: Settled) -> None:
+        call, index = settled.call, len(self._spans)
+        if not call.model.isascii() or len(call.model) > limits.NAME_CHARS:
+            call = replace(call, model=_encodable(call.model))
+        self._calls.append(settled)
+        if isinstance(live, LocalCall):
+            self._declared[call.key] = live.facts
+            if (
+                call.decode_s and span.pauses
+            ):  # An engine in the process does nothing while its consumer runs.
+                paused = _within(span.pauses, live.first_token_ns, live.last_token_ns)
+                call = replace(
+                    call, decode_s=call.decode_s - sum(end - start for start, end in paused) / NS_PER_S
+                )
+        if isinstance(live.parent, LocalCall) and live.parent.facts.step_bytes:
+            self._declared[call.key] = live.parent.facts
+
+        self._spans.append(
+            replace(
+                span,
+                name=_encodable(f"{call.operation} {call.model}"),
+                kind="download" if call.operation == PULL else "model_call",
+                phase=self._own_phase(live, settled),
+                outcome="cancelled" if span.unfinished else settled.outcome,
+                error_type=settled.error_type,
+                size_bytes=settled.size_bytes,
+                call=call,
+            )
+        )
+        for phase, start_ns, end_ns in settled.layout.stages:
+            pauses = _within(span.pauses, start_ns, end_ns)
+            self._spans.append(Span(phase, "stage", phase, start_ns, end_ns, index, pauses, span.unfinished))
+            span_id = self._request.recorder.identifiers.new_span_id()
+            self._identities.append(SpanIdentity(span_id, self._identities[index].span_id))
+
+    def _own_phase(self, live: LiveSpan, settled: Settled) -> Phase:
+        """The phase of whatever the call's stages leave."""
+        if settled.call.operation == PULL:
+            return "model_load"
+        if settled.call.operation == EMBEDDINGS and live.parent and not self._request.implicit:
+            return live.parent.phase  # Retrieval belongs to the work around it.
+        return "model_unsplit" if settled.layout.split == "none" else "other"
+
+
+def _encodable(name: str) -> str:
+    """A lone surrogate, as in a file's name, would make every exporter fail."""
+    return name[: limits.NAME_CHARS].encode(errors="backslashreplace").decode()
+
+
+def _pauses(live: LiveSpan, span: Span) -> tuple[Interval, ...]:
+    """A `with` block in a decorated generator is suspended whenever that generator is."""
+    owner: LiveSpan | None = live
+    while owner is not None and owner.pauses is None and owner.held:
+        owner = owner.parent
+    return _within(owner.pauses, span.start_ns, span.end_ns) if owner and owner.pauses else ()
+
+
+def _within(pauses: Sequence[Interval], start_ns: int, end_ns: int) -> tuple[Interval, ...]:
+    first = bisect_right(pauses, start_ns, key=itemgetter(1))
+    touching = pauses[first : bisect_left(pauses, end_ns, key=itemgetter(0))]
+    return tuple((max(start, start_ns), min(end, end_ns)) for start, end in touching)

@@ -1,0 +1,153 @@
+"""Spans while they run. Rarely used fields are class defaults, so that opening one costs little."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from time import monotonic_ns, time_ns
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from meshtrace import faults
+from meshtrace.records import Diagnosis, Interval, Outcome, Phase, SpanKind
+from meshtrace.tracing import context, limits
+from meshtrace.tracing.outcomes import outcome_of
+
+if TYPE_CHECKING:
+    from meshtrace.tracing.recorder import Recorder
+
+
+@trace.Span.register
+class LiveSpan:
+    """Also OpenTelemetry's current span, so that spans opened inside a marker get it as their parent."""
+
+    end_ns = 0
+    outcome: Outcome = "accepted"
+    error_type: str | None = None
+    pauses: list[Interval] | None = None
+    held: context.Hold | None = None
+    fingerprint: int | None = None
+    size_bytes: int | None = None
+    span_id = 0
+    borrowed = False
+    attributes: dict[str, Any] | None = None
+    events: list[tuple[str, Mapping[str, Any] | None, int]] | None = None
+
+    def __init__(self, kind: SpanKind, phase: Phase, name: str, parent: LiveSpan, outer: Context) -> None:
+        self.kind = kind
+        self.phase = phase
+        self.name = name
+        self.parent: LiveSpan | None = parent
+        self.request: LiveRequest = parent.request
+        self.outer = outer  # The context to go back to.
+        self.start_ns = monotonic_ns()
+
+    def finish(self, error: BaseException | None = None, end_ns: int = 0) -> None:
+        if not self.end_ns:
+            self.end_ns = end_ns or monotonic_ns()
+            if error is not None:
+                self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        self.outcome = outcome_of(error)
+        if self.outcome in ("error", "timeout"):
+            self.error_type = type(error).__qualname__
+
+    def pause(self, start_ns: int, end_ns: int) -> None:
+        if self.pauses is None:
+            self.pauses = []
+        if len(self.pauses) < limits.PAUSES_PER_SPAN:
+            self.pauses.append((start_ns, end_ns))
+        else:
+            faults.drop("pause_limit")
+
+    def on_yield(self, item: object) -> None:
+        """A decorated generator has produced an item."""
+        if self.kind == "request" and isinstance(item, str | bytes) and item.strip():
+            self.request.saw_text(monotonic_ns())
+
+    # OpenTelemetry's Span interface
+
+    def get_span_context(self) -> trace.SpanContext:
+        try:
+            if self.held and context.has_leaked(self):
+                return trace.get_current_span(self.outer).get_span_context()
+            return self.request.recorder.identifiers.span_context(self)
+        except Exception:
+            faults.contain("get_span_context")
+            return trace.INVALID_SPAN_CONTEXT
+
+    def is_recording(self) -> bool:
+        return not self.end_ns
+
+    def set_attribute(self, key: str, value: Any) -> None:
+        if self.attributes is None:
+            self.attributes = {}
+        if not self.end_ns and len(self.attributes) < limits.APP_ATTRIBUTES:
+            self.attributes[key] = value
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        for key, value in attributes.items():
+            self.set_attribute(key, value)
+
+    def add_event(
+        self, name: str, attributes: Mapping[str, Any] | None = None, timestamp: int | None = None
+    ) -> None:
+        if self.events is None:
+            self.events = []
+        if not self.end_ns and len(self.events) < limits.APP_ATTRIBUTES:
+            self.events.append((name, dict(attributes or {}), timestamp or time_ns()))
+
+    def record_exception(self, exception: BaseException, *_: Any, **__: Any) -> None:
+        self.add_event("exception", {"exception.type": type(exception).__qualname__})
+
+    def _ignore(self, *_: Any, **__: Any) -> None:
+        """A marker's name, status and end are the marker's to decide."""
+
+    add_link = update_name = set_status = end = __exit__ = _ignore
+
+    def __enter__(self) -> LiveSpan:
+        return self
+
+
+class LiveRequest(LiveSpan):
+    useful_ns: int | None = None
+    first_text_ns: int | None = None
+    reject_reason: str | None = None
+    dropped_spans = 0
+    held_bytes = 0
+    implicit = False  # Made for a model call that was outside any request.
+    tentative = False  # Left out unless it turns out to call a model.
+    trace_context: trace.SpanContext | None = None
+    diagnosis: Diagnosis | None = None
+    assessed = False
+
+    def __init__(self, name: str, recorder: Recorder, outer: Context) -> None:
+        self.request = self
+        self.recorder = recorder
+        self.spans: list[LiveSpan] = []
+        self.open_calls: dict[int, LiveSpan] = {}
+        self.started_unix_ns = time_ns()
+        super().__init__("request", "other", name, self, outer)
+        self.parent = None
+
+    def finish(self, error: BaseException | None = None, end_ns: int = 0) -> None:
+        if self.recorder.open_requests.pop(id(self), None) is not None:  # Atomic, so it ends once.
+            try:
+                super().finish(error, end_ns)
+                for call in list(self.open_calls.values()):
+                    call.finish()
+            finally:
+                self.recorder.enqueue(self)
+
+    def saw_text(self, at_ns: int) -> None:
+        self.first_text_ns = self.first_text_ns or at_ns
+
+    def release(self) -> None:
+        """A task that outlives its request keeps these spans, and must not keep all that they refer to."""
+        for span in (self, *self.spans):
+            if not span.held:
+                span.outer = context.EMPTY
+        self.spans = []
+        self.assessed = True

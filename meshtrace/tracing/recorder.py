@@ -1,0 +1,209 @@
+"""Opens and closes spans in the app's threads, and queues finished requests for the worker.
+
+Nothing here blocks, and every lock is re-entrant: the garbage collector can end a span at any moment.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from time import monotonic_ns
+from types import FrameType
+
+from meshtrace import faults
+from meshtrace.engines.routes import Route
+from meshtrace.records import IN_PROCESS, NS_PER_S, Diagnosis, Engine, ModelFacts, Outcome, Phase, SpanKind
+from meshtrace.tracing import context, limits
+from meshtrace.tracing.calls import LocalCall, Traffic, WireCall
+from meshtrace.tracing.identifiers import Identifiers
+from meshtrace.tracing.live import LiveRequest, LiveSpan
+
+_SPAN_BYTES = 600  # Roughly what a span costs while it is queued.
+_DIAGNOSIS_WAIT_S = 5.0
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.identifiers = Identifiers()
+        self.closed = False
+        self.open_requests: dict[int, LiveRequest] = {}
+        self.traffic: dict[str, Traffic] = {}
+        self.wanted = threading.Event()  # Somebody is waiting for the worker.
+        self.on_first_request: Callable[[], None] | None = None
+        self._progress = threading.Condition()
+        self._lock = threading.RLock()
+        self._finished: deque[LiveRequest] = deque()
+        self._queued_bytes = 0
+        self._overflow: Counter[tuple[str, Outcome]] = Counter()
+        self._enqueued = self._completed = 0
+
+    # In the app's threads
+
+    def enter(
+        self, kind: SpanKind, phase: Phase, name: str, frame: FrameType | None = None
+    ) -> LiveSpan | None:
+        try:
+            outer, parent = context.locate()
+            span: LiveSpan | None = None
+            if parent is not None:
+                if len(spans := parent.request.spans) < limits.SPANS_PER_REQUEST:
+                    span = LiveSpan(kind, parent.phase if kind == "request" else phase, name, parent, outer)
+                    spans.append(span)
+                else:
+                    parent.request.dropped_spans += 1
+            elif kind == "request":
+                span = self.open_request(name, outer)
+            if span is not None:
+                context.enter(span, frame)
+            return span
+        except Exception:
+            faults.contain("entering a marker")
+            return None
+
+    def exit(self, span: LiveSpan, error: BaseException | None = None, end_ns: int = 0) -> None:
+        try:
+            context.leave(span)  # First: once a request has finished, the worker may release it.
+            span.finish(error, end_ns)
+        except Exception:
+            faults.contain("leaving a marker")
+
+    @faults.guarded
+    def current(self) -> LiveSpan | None:
+        return context.locate()[1]
+
+    @faults.guarded
+    def enter_local_call(
+        self, engine: Engine, model: str, facts: ModelFacts, frame: FrameType | None = None
+    ) -> LocalCall | None:
+        outer, parent = self._parent_for_call(model)
+        if parent is None:
+            return None
+        call = LocalCall(engine, model, facts, parent, outer)
+        call.request.spans.append(call)
+        self._traffic_at(IN_PROCESS)
+        context.enter(call, frame)
+        return call
+
+    def start_wire_call(self, route: Route, endpoint: str) -> WireCall | None:
+        outer, parent = self._parent_for_call(route.operation)
+        if parent is None:
+            return None
+        call = WireCall(route, endpoint, self._traffic_at(endpoint), parent, outer)
+        call.request.spans.append(call)
+        return call
+
+    def open_request(self, name: str, outer: context.Context) -> LiveRequest | None:
+        if self.on_first_request is not None:
+            with self._lock:
+                begin, self.on_first_request = self.on_first_request, None
+            if begin is not None:
+                begin()
+        if len(self.open_requests) >= limits.OPEN_REQUESTS:
+            faults.drop("open_request_limit")
+            return None
+        request = LiveRequest(name, self, outer)
+        self.open_requests[id(request)] = request
+        return request
+
+    def enqueue(self, request: LiveRequest) -> None:
+        if (
+            self.closed
+        ):  # In a forked child, this is the parent's request, and a lost thread may hold the lock.
+            return
+        request.held_bytes += _SPAN_BYTES * (len(request.spans) + 1)
+        with self._lock:
+            if not self._finished or self._queued_bytes + request.held_bytes <= limits.QUEUE_BYTES:
+                self._queued_bytes += request.held_bytes
+                self._enqueued += 1
+                self._finished.append(request)
+                return
+            self.count_unassessed(request)
+        faults.drop("queue_full")
+        request.release()
+
+    def count_unassessed(self, request: LiveRequest) -> None:
+        """It loses its verdict, but it is still counted."""
+        name = request.name[: limits.NAME_CHARS].encode(errors="backslashreplace").decode()
+        rejected = request.reject_reason is not None and request.outcome == "accepted"
+        with self._lock:
+            name = name if len(self._overflow) < limits.MODELS else ""
+            self._overflow[name, "rejected" if rejected else request.outcome] += 1
+
+    def diagnosis_of(self, request: LiveRequest) -> Diagnosis | None:
+        if request.end_ns and not request.assessed and not self.closed:
+            self.wait_until_assessed(_DIAGNOSIS_WAIT_S)
+        return request.diagnosis
+
+    def wait_until_assessed(self, timeout_s: float) -> bool:
+        """Waits for every request that has finished so far."""
+        target = self._enqueued
+        self.wanted.set()
+        with self._progress:
+            return self._progress.wait_for(lambda: self._completed >= target, timeout_s)
+
+    def seconds_to_drain(self, timeout_s: float) -> float:
+        started_ns = monotonic_ns()
+        self.wait_until_assessed(timeout_s)
+        return (monotonic_ns() - started_ns) / NS_PER_S
+
+    def close(self) -> None:
+        self.closed = True
+
+    # In the worker
+
+    def oldest_unassessed(self) -> list[LiveRequest]:
+        try:
+            return [next(iter(self.open_requests.values()))]
+        except (StopIteration, RuntimeError):  # None is open, or one has just begun or ended.
+            return []
+
+    def take(self, most: int) -> list[LiveRequest]:
+        with self._lock:
+            taken = [self._finished.popleft() for _ in range(min(most, len(self._finished)))]
+            self._queued_bytes -= sum(request.held_bytes for request in taken)
+        return taken
+
+    def take_overflow(self) -> Counter[tuple[str, Outcome]]:
+        with self._lock:
+            overflow, self._overflow = self._overflow, Counter()
+        return overflow
+
+    def complete(self, requests: list[LiveRequest]) -> None:
+        for request in requests:
+            request.release()
+        with self._progress:
+            self._completed += len(requests)
+            self._progress.notify_all()
+
+    def end_open_requests(self, outcome: Outcome, older_than_s: float = 0) -> int:
+        cutoff_ns = monotonic_ns() - older_than_s * NS_PER_S
+        overdue = [request for request in self.open_requests.copy().values() if request.start_ns <= cutoff_ns]
+        for request in overdue:
+            for span in (request, *request.spans):
+                context.let_go(span)
+            if request.implicit:  # It ends with its call, which may be whole and merely unclosed.
+                for call in request.spans[:1]:
+                    call.finish()
+            request.outcome = request.outcome if request.end_ns else outcome
+            request.finish()
+        return len(overdue)
+
+    def _parent_for_call(self, name: str) -> tuple[context.Context, LiveSpan | None]:
+        outer, parent = context.locate()
+        if parent is None:
+            parent = self.open_request(name, outer)
+            if parent is not None:
+                parent.implicit = parent.tentative = True
+        elif len(parent.request.spans) >= limits.SPANS_PER_REQUEST:
+            parent.request.dropped_spans += 1
+            parent = None
+        return outer, parent
+
+    def _traffic_at(self, endpoint: str) -> Traffic:
+        if traffic := self.traffic.get(endpoint):
+            return traffic
+        if len(self.traffic) >= limits.ENDPOINTS:
+            faults.drop("endpoint_limit")
+            return Traffic()
+        return self.traffic.setdefault(endpoint, Traffic())
