@@ -1,0 +1,50 @@
+"""The command line. A new command is one file and one line here."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from meshtrace.cli.errors import CommandError
+from meshtrace.export.console import printable
+from meshtrace.settings import SettingError
+from meshtrace.version import __version__
+
+# Each module has `configure(parser)` and `run(arguments)`, and is imported only when it is chosen.
+COMMANDS = {
+    "demo": "run a small agent under four loads, and show each verdict",
+    "doctor": "show what can be measured here, and how to get what is missing",
+    "calibrate": "measure this machine's bandwidth ceilings",
+    "monitor": "serve this host's readings to apps on other hosts, and to Prometheus",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="meshtrace", description="Which phase and which bandwidth domain bound each LLM request."
+    )
+    parser.add_argument("--version", action="version", version=f"meshtrace {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name in argv[:1]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv or ["--help"])
+    try:
+        status: int = arguments.run(arguments)
+    except (CommandError, SettingError) as error:
+        lines = str(error).removeprefix("meshtrace: ").split("\n")
+        print(f"meshtrace {argv[0]}:", "\n".join(map(printable, lines)), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As with `| head`. Python would otherwise complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

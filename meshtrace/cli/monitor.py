@@ -1,0 +1,66 @@
+"""`meshtrace monitor`"""
+
+from __future__ import annotations
+
+import argparse
+import ipaddress
+import os
+import signal
+import threading
+
+from meshtrace import settings
+from meshtrace.cli.errors import CommandError
+from meshtrace.export.listener import Listener
+from meshtrace.hardware.listeners import addresses_of
+from meshtrace.monitor import Monitor
+
+DEFAULT_PORT = 9465
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="address to listen on; beyond loopback it needs MESHTRACE_MONITOR_TOKEN",
+    )
+    parser.add_argument("--port", type=int, default=DEFAULT_PORT, help="default: %(default)s")
+    parser.add_argument(
+        "--engine",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="an engine on this host whose process cannot be seen from here; may be repeated",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    host, port = arguments.host, arguments.port
+    token = settings.monitor_token(os.environ)
+    addresses = addresses_of(host)
+    if not addresses:
+        raise CommandError(f"--host {host!r} is not an address, and does not resolve to one")
+    if not 1 <= port <= 65535:
+        raise settings.SettingError("--port", "a port number from 1 to 65535", port)
+    if not token and not all(ipaddress.ip_address(address).is_loopback for address in addresses):
+        raise CommandError(
+            f"listening on {host} needs a token. Set MESHTRACE_MONITOR_TOKEN, here and in each app, "
+            "to a secret such as `openssl rand -hex 16` gives."
+        )
+
+    engines = [settings.http_url("--engine", url) for url in arguments.engine]
+    monitor = Monitor(engines, token, settings.DEFAULT_SAMPLE_INTERVAL_S)
+    monitor.start()
+    try:
+        listener = Listener(host, port, monitor)
+    except OSError as error:
+        raise CommandError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+    watched = ", ".join(f"{engine.engine} on port {engine.port}" for engine in monitor.engines)
+    print(f"Listening on {host}:{port}. Engines: {watched or 'none yet'}.", flush=True)
+
+    stopped = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+    try:
+        monitor.watch(stopped)
+    finally:
+        listener.stop()
+    return 0

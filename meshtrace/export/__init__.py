@@ -1,0 +1,1 @@
+"""Where a request's report goes: traces, metrics, the journal and the console."""

@@ -1,0 +1,76 @@
+"""The name and the attributes of each span of a report."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from meshtrace.export import names
+from meshtrace.export.measurements import server_of
+from meshtrace.records import NS_PER_S, Assessment, ModelCall, Span
+
+Attributes = dict[str, Any]
+
+
+def of_request(assessment: Assessment, bundle: str | None) -> Attributes:
+    timeline, diagnosis = assessment.timeline, assessment.diagnosis
+    attributes: Attributes = {
+        names.OPERATION: names.INVOKE_AGENT,
+        names.AGENT: timeline.root.name,
+        names.OUTCOME: timeline.root.outcome,
+        names.ERROR_TYPE: timeline.root.error_type,
+        names.REJECT_REASON: timeline.reject_reason,
+        names.BUNDLE: bundle,
+        names.FIRST_USEFUL: timeline.first_useful_s,
+        names.WARNINGS: diagnosis.warnings or None,
+    }
+    for field in ("phase", "share", "domain", "cause", "summary", "detail", "levers"):
+        attributes[names.BOTTLENECK + field] = getattr(diagnosis, field)
+    attributes[f"{names.BOTTLENECK}evidence"] = [
+        f"{one.name} = {one.value:.4g} {one.unit} ({one.source})" for one in diagnosis.evidence
+    ]
+    attributes.update((names.EVIDENCE + one.name, float(one.value)) for one in diagnosis.evidence)
+    attributes.update(
+        (names.PHASE_TIMES + phase, ns / NS_PER_S) for phase, ns in assessment.phases_ns.items()
+    )
+    attributes.update(
+        (names.READINGS + one.name, one.value) for one in assessment.usage if one.device == "host"
+    )
+    return _present(attributes)
+
+
+def of_span(span: Span) -> tuple[str, Attributes]:
+    name = span.name
+    attributes: Attributes = {names.PHASE: span.phase, names.ERROR_TYPE: span.error_type}
+    if span.outcome != "accepted":
+        attributes[names.OUTCOME] = span.outcome
+    if span.kind == "tool":
+        name = f"{names.EXECUTE_TOOL} {name}"
+        attributes |= {names.OPERATION: names.EXECUTE_TOOL, names.TOOL: span.name}
+    elif span.kind == "request":
+        attributes |= {names.OPERATION: names.INVOKE_AGENT, names.AGENT: span.name}
+    elif span.kind == "model_call" and span.call:
+        attributes |= _of_call(span.call)
+        if span.call.split != "none":  # Its stages have the phases.
+            del attributes[names.PHASE]
+    return name, _present(attributes)
+
+
+def _of_call(call: ModelCall) -> Attributes:
+    address, port = server_of(call.endpoint)
+    return {
+        names.OPERATION: call.operation,
+        names.PROVIDER: call.engine,
+        names.MODEL: call.model,
+        names.SERVER_ADDRESS: address or None,
+        names.SERVER_PORT: port,
+        names.INPUT_TOKENS: call.input_tokens,
+        names.CACHED_TOKENS: call.cached_tokens,
+        names.OUTPUT_TOKENS: call.output_tokens,
+        names.FINISH_REASONS: call.finish_reason and [call.finish_reason],
+        names.FIRST_CHUNK: call.first_token_s,
+        names.SPLIT: call.split,
+    }
+
+
+def _present(attributes: Attributes) -> Attributes:
+    return {name: value for name, value in attributes.items() if value is not None}

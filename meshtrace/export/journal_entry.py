@@ -1,0 +1,118 @@
+"""One request as a line of the journal. Within a schema, fields are only ever added."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from datetime import datetime, timezone
+from typing import Any
+
+from meshtrace.records import NS_PER_S, Diagnosis, ModelCall, Report, Span
+
+SCHEMA = 1
+_MOST_PAUSES = 32  # A token stream has one for each token. Beyond this, only their sum is kept.
+_CALL_FIELDS = (
+    "engine",
+    "operation",
+    "model",
+    "endpoint",
+    "split",
+    "input_tokens",
+    "cached_tokens",
+    "output_tokens",
+    "decode_steps",
+    "decode_s",
+    "first_token_s",
+    "finish_reason",
+)
+
+
+def entry(report: Report, service: str, bundle: str | None) -> dict[str, Any]:
+    assessment = report.assessment
+    timeline, root = assessment.timeline, assessment.timeline.root
+    critical_ns: dict[int, int] = defaultdict(int)
+    for segment in assessment.path:
+        critical_ns[segment.span] += segment.end_ns - segment.start_ns
+    started = datetime.fromtimestamp(timeline.started_unix_ns / NS_PER_S, timezone.utc)
+    line = {
+        "schema": SCHEMA,
+        "name": root.name,
+        "service": service,
+        "trace_id": f"{report.trace_id:032x}",
+        "started_at": started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        "bundle": bundle,
+        "outcome": root.outcome,
+        "duration_s": root.duration_s,
+        "first_useful_s": timeline.first_useful_s,
+        "phases_s": {phase: spent_ns / NS_PER_S for phase, spent_ns in assessment.phases_ns.items()},
+        "diagnosis": _diagnosis(assessment.diagnosis),
+        "readings": [
+            {
+                "name": one.name,
+                "device": one.device,
+                "value": one.value,
+                "unit": one.unit,
+                "source": one.source,
+            }
+            for one in assessment.usage
+        ],
+        "spans": [
+            _span(span, root.start_ns, critical_ns[index]) for index, span in enumerate(timeline.spans)
+        ],
+    }
+    rare = {
+        "error_type": root.error_type,
+        "reject_reason": timeline.reject_reason,
+        "dropped_spans": timeline.dropped_spans or None,
+    }
+    return line | _present(rare)
+
+
+def _diagnosis(diagnosis: Diagnosis) -> dict[str, Any]:
+    return {
+        "phase": diagnosis.phase,
+        "share": round(diagnosis.share, 4),
+        "domain": diagnosis.domain,
+        "cause": diagnosis.cause,
+        "summary": diagnosis.summary,
+        "detail": diagnosis.detail,
+        "warnings": diagnosis.warnings,
+        "evidence": [
+            {"name": one.name, "value": one.value, "unit": one.unit, "source": one.source}
+            for one in diagnosis.evidence
+        ],
+        "levers": diagnosis.levers,
+    }
+
+
+def _span(span: Span, origin_ns: int, critical_ns: int) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "name": span.name,
+        "kind": span.kind,
+        "phase": span.phase,
+        "parent": span.parent,
+        "start_s": (span.start_ns - origin_ns) / NS_PER_S,
+        "duration_s": span.duration_s,
+        "critical_s": critical_ns / NS_PER_S,
+    }
+    if span.pauses:
+        fields["paused_s"] = sum(end - start for start, end in span.pauses) / NS_PER_S
+        if len(span.pauses) <= _MOST_PAUSES:
+            fields["pauses_s"] = [
+                [(at_ns - origin_ns) / NS_PER_S for at_ns in pause] for pause in span.pauses
+            ]
+    rare = {
+        "outcome": None if span.outcome == "accepted" else span.outcome,
+        "error_type": span.error_type,
+        "unfinished": span.unfinished or None,
+        "size_bytes": span.size_bytes,
+        "call": span.call and _call(span.call),
+    }
+    return fields | _present(rare)
+
+
+def _call(call: ModelCall) -> dict[str, Any]:
+    return _present({field: getattr(call, field) for field in _CALL_FIELDS})
+
+
+def _present(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,111 @@
+"""The worker: it turns finished requests into reports, and hands them to the outputs."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+
+from meshtrace import faults
+from meshtrace.diagnosis import assess
+from meshtrace.export.metrics import Metrics
+from meshtrace.export.sink import Sink
+from meshtrace.records import Report
+from meshtrace.survey import Survey
+from meshtrace.tracing import context, limits
+from meshtrace.tracing.calls import WireCall
+from meshtrace.tracing.freeze import freeze
+from meshtrace.tracing.live import LiveRequest
+from meshtrace.tracing.memory import Memory
+from meshtrace.tracing.recorder import Recorder
+
+# Polling keeps the caller's path free of any wake-up call.
+_POLL_S = 0.1
+_TICK_S = 1.0
+_BATCH_REQUESTS = 128
+
+
+class Pipeline:
+    def __init__(self, recorder: Recorder, survey: Survey, metrics: Metrics, sinks: Sequence[Sink]) -> None:
+        self._recorder = recorder
+        self._survey = survey
+        self._metrics = metrics
+        self._sinks = sinks
+        self._memory = Memory()
+        self._stopped = False
+        self._ticked_at = time.monotonic()
+        self.thread = threading.Thread(target=self._run, name="meshtrace-worker", daemon=True)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._recorder.wanted.set()
+
+    def _run(self) -> None:
+        context.attach(context.EMPTY)  # The thread may have been started inside a request.
+        while not self._stopped:
+            urgent = self._recorder.wanted.wait(_POLL_S)
+            self._recorder.wanted.clear()
+            self._look_around()
+            while not self._stopped and (requests := self._recorder.take(_BATCH_REQUESTS)):
+                try:
+                    self._process(requests, urgent)
+                finally:
+                    self._recorder.complete(requests)
+                self._look_around()
+
+    @faults.guarded
+    def _look_around(self) -> None:
+        recorder, survey = self._recorder, self._survey
+        survey.notice(tuple(recorder.traffic))
+        if recorder.open_requests:
+            survey.sampler.stay_eager()
+        if time.monotonic() - self._ticked_at >= _TICK_S:
+            self._ticked_at = time.monotonic()
+            survey.sampler.check_for_hang()
+            if overdue := recorder.end_open_requests("timeout", limits.REQUEST_AGE_S):
+                faults.drop("request_age_limit", overdue)
+            for sink in self._sinks:
+                faults.guarded(sink.tick)()
+
+    @faults.guarded
+    def _process(self, requests: list[LiveRequest], urgent: bool) -> None:
+        self._gather_readings(requests, urgent)
+        reports = [report for request in requests if (report := self._report(request))]
+        self._metrics.count_unassessed(self._recorder.take_overflow())
+        for sink in self._sinks if reports else ():
+            faults.guarded(sink.write)(reports)
+
+    @faults.guarded
+    def _gather_readings(self, requests: list[LiveRequest], urgent: bool) -> None:
+        endpoints = {span.endpoint for one in requests for span in one.spans if isinstance(span, WireCall)}
+        self._survey.notice(endpoints)
+        # A monitor's samples are pulled once, so the pull must serve the requests that are still open too.
+        concerned = (*requests, *self._recorder.oldest_unassessed())
+        earliest_ns = min(request.start_ns for request in concerned)
+        self._survey.catch_up(earliest_ns, max(one.end_ns for one in requests), endpoints, urgent=urgent)
+
+    def _report(self, request: LiveRequest) -> Report | None:
+        survey = self._survey
+        try:
+            frozen = freeze(request, self._memory, survey.newest_runner)
+            if frozen is None:
+                return None
+            timeline = frozen.timeline
+            assessment = assess(timeline, survey.readings(timeline), survey.facts(timeline, frozen.declared))
+            self._memory.remember(assessment)
+            request.diagnosis = assessment.diagnosis
+            trace = self._recorder.identifiers.trace_context(request)
+            parent = context.foreign_parent(request)
+            return Report(
+                assessment,
+                trace.trace_id,
+                trace.trace_flags.sampled,
+                frozen.identities,
+                trace.trace_state,
+                remote_parent=bool(parent and parent.is_remote),
+                local_engine=survey.is_local(timeline),
+            )
+        except Exception:
+            self._recorder.count_unassessed(request)
+            faults.contain("assessing a request")
+            return None

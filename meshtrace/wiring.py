@@ -1,0 +1,62 @@
+"""Joins the parts for one process."""
+
+from __future__ import annotations
+
+import time
+
+from meshtrace import faults
+from meshtrace.export.console import Console
+from meshtrace.export.journal import Journal
+from meshtrace.export.metrics import Metrics
+from meshtrace.export.providers import Providers, app_meter_provider, app_tracer_provider
+from meshtrace.export.sink import Sink
+from meshtrace.export.traces import Traces
+from meshtrace.pipeline import Pipeline
+from meshtrace.settings import Settings
+from meshtrace.survey import Survey
+from meshtrace.tracing.recorder import Recorder
+
+
+class Runtime:
+    """The threads and outputs behind a recorder."""
+
+    def __init__(self, settings: Settings, recorder: Recorder, *, forked: bool = False) -> None:
+        self._recorder = recorder
+        self._survey = survey = Survey(settings)
+        providers = Providers(settings, forked=forked)
+        traces = Traces(settings, providers)
+        metrics = Metrics(settings, providers, lambda: survey.sampler.state(survey.ceilings.current()))
+        self._sinks: list[Sink] = [Console(lambda: _wants_console(settings)), traces, metrics]
+        if settings.journal:
+            self._sinks.insert(0, Journal(settings.journal, providers.service, settings.bundle))
+        recorder.identifiers.sampler = traces.sample
+        self._pipeline = Pipeline(recorder, survey, metrics, self._sinks)
+        survey.start()
+        self._pipeline.thread.start()
+
+    def flush(self, timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        results = [self._recorder.wait_until_assessed(timeout_s)]
+        for position, sink in enumerate(self._sinks):
+            # A Collector that is down for traces must leave the metrics their turn.
+            last = position == len(self._sinks) - 1
+            left_s = max(deadline - time.monotonic(), 0)
+            results.append(bool(faults.guarded(sink.flush)(left_s if last else left_s * 0.75)))
+        return all(results)
+
+    def close(self) -> None:
+        self._pipeline.stop()
+        self._survey.stop()
+        for sink in self._sinks:
+            faults.guarded(sink.close)()
+
+    def abandon(self) -> None:
+        for sink in self._sinks:
+            faults.guarded(sink.abandon)()
+
+
+def _wants_console(settings: Settings) -> bool:
+    if settings.console is not None:
+        return settings.console
+    outputs = (settings.journal, settings.prometheus_port, settings.traces, settings.metrics)
+    return not (any(outputs) or app_tracer_provider() or app_meter_provider())
