@@ -1,0 +1,163 @@
+"""Installs and starts real Ollama and llama-server, with one small model. Everything is cached."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+CACHE = Path(os.environ.get("MESHTRACE_DEV_CACHE") or Path.home() / ".cache" / "meshtrace-dev")
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "smol"
+# Each has a prefix of its own: both ship ggml's libraries, and Ollama's runner crashes on llama.cpp's.
+PACKAGES = {"ollama": "ollama=0.20=cpu*", "llama.cpp": "llama.cpp=*=cpu*"}
+MODELFILE = '''FROM {folder}
+TEMPLATE """{{{{ range .Messages }}}}<|im_start|>{{{{ .Role }}}}
+{{{{ .Content }}}}<|im_end|>
+{{{{ end }}}}<|im_start|>assistant
+"""
+PARAMETER stop <|im_end|>
+'''
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    model: str = MODEL
+
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
+
+
+def conda_program(prefix_name, program, *packages):
+    prefix = CACHE / prefix_name
+    if not (prefix / "bin" / program).exists():
+        installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+        if installer is None:
+            raise RuntimeError(f"{program} comes from conda-forge: put micromamba, mamba or conda on PATH")
+        wanted = packages or [PACKAGES[prefix_name]]
+        subprocess.run(
+            [installer, "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", *wanted], check=True
+        )
+    return str(prefix / "bin" / program)
+
+
+def model_folder():
+    folder = CACHE / "smol"
+    if not (folder / "model.safetensors").exists():
+        from huggingface_hub import snapshot_download
+
+        snapshot = snapshot_download(HUB_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        shutil.copytree(snapshot, folder, dirs_exist_ok=True)  # Ollama refuses the cache's symlinks.
+    return folder
+
+
+def ollama_models():
+    models = CACHE / "ollama-models"
+    if not (models / "ready").exists():
+        modelfile = CACHE / "Modelfile"
+        modelfile.write_text(MODELFILE.format(folder=model_folder()))
+        with ollama(models=models) as server:
+            create = [conda_program("ollama", "ollama"), "create", MODEL, "-f", modelfile]
+            subprocess.run(
+                create, env=os.environ | {"OLLAMA_HOST": server.url}, check=True, capture_output=True
+            )
+        (models / "ready").touch()
+    return models
+
+
+def gguf(kind):
+    path = CACHE / f"smol-{kind}.gguf"
+    if not path.exists():
+        blob = max((ollama_models() / "blobs").iterdir(), key=lambda file: file.stat().st_size)
+        draft = path.with_suffix(".draft")
+        subprocess.run(
+            [conda_program("llama.cpp", "llama-quantize"), blob, draft, kind], check=True, capture_output=True
+        )
+        draft.rename(path)
+    return path
+
+
+@contextlib.contextmanager
+def ollama(models=None, host="127.0.0.1", launcher=(), **variables):
+    url = f"http://{host}:{free_port()}"
+    env = {"OLLAMA_NO_CLOUD": "1", "OLLAMA_HOST": url, "OLLAMA_MODELS": str(models or ollama_models())}
+    env |= {"OLLAMA_NUM_PARALLEL": "1", "OLLAMA_NOPRUNE": "1", **variables}
+    with serving(
+        [*launcher, conda_program("ollama", "ollama"), "serve"], f"{url}/api/version", env
+    ) as process:
+        yield Server(url, process)
+
+
+@contextlib.contextmanager
+def llama_server(*arguments, kind="Q8_0", file=None, host="127.0.0.1", launcher=()):
+    port = free_port()
+    command = [
+        *launcher,
+        conda_program("llama.cpp", "llama-server"),
+        "-m",
+        file or gguf(kind),
+        "--alias",
+        MODEL,
+    ]
+    command += ["--host", host, "--port", port, "--metrics", "-np", "1", "-c", "4096", *arguments]
+    with serving(command, f"http://{host}:{port}/health") as process:
+        yield Server(f"http://{host}:{port}", process)
+
+
+@contextlib.contextmanager
+def serving(command, ready_url, env=None, timeout_s=120, cwd=None):
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            deadline = time.monotonic() + timeout_s
+            while not _answers(ready_url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(
+                        f"{command} did not start:\n{log.read()[-3000:].decode(errors='replace')}"
+                    )
+                time.sleep(0.05)
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def http(url, body=None, headers=None):
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json", **(headers or {})})
+    with _DIRECT.open(request, timeout=300) as response:
+        return response.read()
+
+
+def _answers(url):
+    try:
+        _DIRECT.open(url, timeout=2).close()
+    except OSError:
+        return False
+    return True
