@@ -61,6 +61,10 @@ HBM_NEARLY_FULL_SHARE = 0.95
 # An engine's threads meet at a barrier after each operation, so one that waits for a core stalls them all.
 # From this many thread-seconds of waiting in a second, the stalls are a large part of the phase.
 RUN_QUEUE_S_PER_S = 0.35
+# That holds where other work takes this much of a core. With no neighbour, it is the engine's helper threads
+# that wait, behind its own spinning workers. That stalls nothing until a whole worker is without a core.
+NEIGHBOUR_CORES = 0.3
+OWN_RUN_QUEUE_S_PER_S = 1.0
 # Many threads that each wait for a moment add up to the above without stalling anything for long.
 RUN_QUEUE_SHARE_OF_DEMAND = 0.1
 # The hypervisor, or the cgroup's quota, withholds this share of the processor time that was wanted.

@@ -27,6 +27,7 @@ def read_metrics(frame: Json, reply: Reply) -> None:
         reply.queue_s = figure(metrics, "queue_time_ms", 1e-3)
         reply.prefill_s = figure(metrics, "time_to_first_token_ms", 1e-3)  # It excludes the queue.
         reply.decode_s = figure(metrics, "generation_time_ms", 1e-3)
+        reply.drafted = bool(child(metrics, "speculative_decoding"))
 
 
 def look_up(metadata: Metadata, model: str) -> ModelFacts | None:

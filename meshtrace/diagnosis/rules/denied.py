@@ -102,10 +102,10 @@ def cpu_contention(case: Case) -> Finding | None:
     stolen = work.window.per_second(attrgetter("cpu_steal_s")) or 0
     host_busy = work.window.per_second(attrgetter("cpu_busy_s")) or 0
 
-    if waiting >= max(
-        thresholds.RUN_QUEUE_S_PER_S, thresholds.RUN_QUEUE_SHARE_OF_DEMAND * (waiting + running)
-    ):
-        others = max(host_busy - running, 0)
+    others = max(host_busy - running, 0)
+    has_neighbour = others >= thresholds.NEIGHBOUR_CORES
+    least_wait = thresholds.RUN_QUEUE_S_PER_S if has_neighbour else thresholds.OWN_RUN_QUEUE_S_PER_S
+    if waiting >= max(least_wait, thresholds.RUN_QUEUE_SHARE_OF_DEMAND * (waiting + running)):
         detail = (
             f"the engine's threads waited {waiting:.2f} s for a core in every second; "
             f"it had {running:.1f} cores and other work had {others:.1f}"
@@ -115,9 +115,8 @@ def cpu_contention(case: Case) -> Finding | None:
             Evidence("engine_cores", running, "{core}", "measured"),
             Evidence("neighbour_cores", others, "{core}", "derived"),
         ]
-        lever = (
-            f"move the neighbour, or run no more threads than the {running:.1f} cores that the engine gets"
-        )
+        lever = f"run no more threads than the {running:.1f} cores that the engine gets"
+        lever = f"move the neighbour, or {lever}" if has_neighbour else lever
     elif (
         running >= thresholds.WORKING_CORES / 2
         and stolen >= thresholds.STOLEN_SHARE * (stolen + host_busy) > 0

@@ -1,0 +1,51 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import meshtrace
+from meshtrace import faults
+from tests.support.canned_engine import CannedEngine
+from tests.support.nvml_stand_in import Driver
+from tests.support.traced import Traced
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """No setting or calibration of the machine's reaches a test, and the guard raises."""
+    for name in tuple(os.environ):
+        if name.startswith(("OTEL_", "MESHTRACE_")) and name != "MESHTRACE_DEV_CACHE":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("NO_PROXY", ",".join(filter(None, (os.environ.get("NO_PROXY"), "127.0.0.1"))))
+    monkeypatch.setattr(faults, "strict", True)
+    faults.reset()
+    yield
+    meshtrace.shutdown(1)
+    if faults.strict:
+        assert "internal_error" not in faults.dropped()
+
+
+@pytest.fixture
+def traced(tmp_path):
+    return Traced(tmp_path / "journal.jsonl")
+
+
+@pytest.fixture
+def engine():
+    with CannedEngine() as server:
+        yield server
+
+
+@pytest.fixture
+def driver():
+    stand_in = Driver()
+    yield stand_in
+    stand_in.set(hang=0)
+    meshtrace.shutdown(1)
+    stand_in.reset()

@@ -1,0 +1,47 @@
+from meshtrace.diagnosis import diagnose
+from meshtrace.records import Span, Timeline
+from tests.support.scenes import S, verdict
+
+
+def judged(*spans, **fields):
+    root = Span("agent", "request", "other", 0, max(span.end_ns for span in spans) + 1)
+    return diagnose(Timeline((root, *spans), **fields), {}, {})
+
+
+def tool(name, start_s, end_s, fingerprint=None):
+    return Span(name, "tool", "tool", start_s * S, end_s * S, 0, fingerprint=fingerprint)
+
+
+def test_the_slowest_tool_is_named():
+    found = judged(tool("rates", 0, 1), tool("search", 1, 5))
+    assert verdict(found) == ("tool", "none", "slow_tool")
+    assert found.detail == "search took 4 s in 1 call"
+
+
+def test_the_same_call_again_is_redundant():
+    found = judged(*(tool("rates", at, at + 1, fingerprint=7) for at in range(3)))
+    assert found.cause == "redundant_calls"
+    assert "saves 2 s" in found.levers[0]
+
+
+def test_other_arguments_or_calls_at_once_are_not_redundant():
+    assert judged(*(tool("rates", at, at + 1, fingerprint=at) for at in range(3))).cause == "slow_tool"
+    assert judged(*(tool("rates", 0, 1, fingerprint=7) for _ in range(3))).cause == "slow_tool"
+
+
+def test_overload_names_what_binds_the_requests_ahead():
+    found = judged(
+        Span("admission", "marker", "admission", 0, 4 * S, 0), ahead_ns={"tool": 3 * S, "decode": S}
+    )
+    assert verdict(found) == ("admission", "none", "overload")
+    assert "the requests ahead spent 75% of the time in tool" in found.detail
+
+
+def test_the_app_s_own_work_is_named():
+    found = judged(Span("rank", "marker", "prompt_prep", 0, S, 0))
+    assert verdict(found) == ("prompt_prep", "none", "app_code")
+    assert "rank" in found.levers[0]
+
+
+def test_a_bare_decode_marker_gets_its_phase_but_no_cause():
+    assert verdict(judged(Span("decode", "marker", "decode", 0, S, 0))) == ("decode", "unknown", "unknown")
