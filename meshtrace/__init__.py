@@ -3,6 +3,8 @@
 The names exported here are the whole public API. Every submodule is private.
 """
 
+from meshtrace.integrations.servers.asgi import ASGIMiddleware
+from meshtrace.integrations.servers.wsgi import WSGIMiddleware
 from meshtrace.lifecycle import flush, init, shutdown
 from meshtrace.tracing.admit import admit
 from meshtrace.tracing.markers import (
@@ -21,6 +23,8 @@ from meshtrace.tracing.markers import (
 from meshtrace.version import __version__ as __version__
 
 __all__ = [
+    "ASGIMiddleware",
+    "WSGIMiddleware",
     "admission",
     "admit",
     "assembly",

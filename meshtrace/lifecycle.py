@@ -52,8 +52,39 @@ def init(
         sample_interval=sample_interval,
     )
     with _starting:
+        running = Installation.current
+        if running and running.unasked and running.settings != resolved:  # The app's arguments win.
+            running.shutdown(1)
         if Installation.current is None:
             Installation(resolved)
+        elif running:
+            running.unasked = False
+
+
+def start_unasked(*, at_once: bool = True) -> None:
+    """For `meshtrace run` and `opentelemetry-instrument`. Unless `at_once`, threads wait for a request."""
+    from meshtrace import settings
+
+    if not settings.is_disabled():
+        from meshtrace.integrations import INTEGRATIONS
+        from meshtrace.process import Installation
+
+        with _starting:
+            if Installation.current is None:
+                Installation(settings.resolve(INTEGRATIONS), unasked=True, at_once=at_once)
+
+
+class Instrumentor:
+    """What `opentelemetry-instrument` expects of an entry point."""
+
+    def instrumentation_dependencies(self) -> tuple[str, ...]:
+        return ()
+
+    def instrument(self, **_: object) -> None:
+        start_unasked()
+
+    def uninstrument(self, **_: object) -> None:
+        shutdown()
 
 
 def flush(timeout: float = 5.0) -> bool:

@@ -92,17 +92,18 @@ class Pipeline:
                 return None
             timeline = frozen.timeline
             assessment = assess(timeline, survey.readings(timeline), survey.facts(timeline, frozen.declared))
-            self._memory.remember(assessment)
             request.diagnosis = assessment.diagnosis
+            if request.aside:
+                return None
+            self._memory.remember(assessment)
             trace = self._recorder.identifiers.trace_context(request)
-            parent = context.foreign_parent(request)
             return Report(
                 assessment,
                 trace.trace_id,
                 trace.trace_flags.sampled,
                 frozen.identities,
                 trace.trace_state,
-                remote_parent=bool(parent and parent.is_remote),
+                remote_parent=bool(request.trace_parent and request.trace_parent.is_remote),
                 local_engine=survey.is_local(timeline),
             )
         except Exception:

@@ -7,13 +7,16 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from meshtrace import faults
-from meshtrace.integrations import Integrations
+from meshtrace.integrations.installer import Integrations
 from meshtrace.settings import Settings
 from meshtrace.tracing import context, switch
 from meshtrace.tracing.recorder import Recorder
-from meshtrace.wiring import Runtime
+
+if TYPE_CHECKING:
+    from meshtrace.wiring import Runtime
 
 EXIT_TIMEOUT_S = 1.5
 
@@ -22,17 +25,22 @@ class Installation:
     current: Installation | None = None
     _hooked = False
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, *, unasked: bool = False, at_once: bool = True) -> None:
+        self.settings = settings
+        self.unasked = unasked  # Started from outside the app's code, which may yet call `init()` itself.
         self._recorder = Recorder()
-        self._runtime: Runtime | None = Runtime(settings, self._recorder)
+        self._runtime: Runtime | None = None
+        if at_once:
+            self._start()
+        else:
+            self._recorder.on_first_request = faults.guarded(self._start)
         self._integrations = Integrations(settings.instrument)
         self._exit_budget_s = EXIT_TIMEOUT_S
         switch.recorder, Installation.current = self._recorder, self
         atexit.register(self._at_exit)
-        self._end_with_multiprocessing()
         if not Installation._hooked:  # Neither hook can be removed, so each is added once.
             Installation._hooked = True
+            switch.last_flush = _last_flush
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=_after_fork)
             with suppress(AttributeError, RuntimeError):
@@ -55,6 +63,10 @@ class Installation:
             if self._runtime:
                 self._runtime.close()
 
+    def flush_before_death(self) -> None:
+        if not self.flush(self._exit_budget_s):
+            self._exit_budget_s = 0  # Should the exit handler run after all, it need not wait again.
+
     def drain(self) -> None:
         """Hands the last requests to the app's providers, before their own exit handlers close them."""
         if self._runtime:
@@ -69,14 +81,12 @@ class Installation:
         if runtime:
             runtime.abandon()
         self._recorder = switch.recorder = Recorder()
-        self._recorder.on_first_request = self._start_in_child
+        self._recorder.on_first_request = faults.guarded(lambda: self._start(forked=True))
 
-    @faults.guarded
-    def _start_in_child(self) -> None:
-        self._runtime = Runtime(self._settings, self._recorder, forked=True)
-        self._end_with_multiprocessing()
+    def _start(self, *, forked: bool = False) -> None:
+        from meshtrace.wiring import Runtime
 
-    def _end_with_multiprocessing(self) -> None:
+        self._runtime = Runtime(self.settings, self._recorder, forked=forked)
         multiprocessing = sys.modules.get("multiprocessing")
         if multiprocessing and multiprocessing.parent_process() is not None:
             from multiprocessing.util import Finalize
@@ -92,6 +102,12 @@ class Installation:
 def _after_fork() -> None:
     if Installation.current:
         Installation.current.begin_again_in_child()
+
+
+@faults.guarded
+def _last_flush() -> None:
+    if Installation.current:
+        Installation.current.flush_before_death()
 
 
 @faults.guarded

@@ -347,6 +347,8 @@ class SpanIdentity:
     attributes: Mapping[str, Any] | None = None
     events: tuple[tuple[str, Mapping[str, Any] | None, int], ...] = ()
     borrowed: bool = False  # Another instrumentation exports this span itself.
+    echo: bool = False  # Another one describes the same event, so this goes out without GenAI attributes.
+    metered: bool = False  # Another one records the conventions' metrics for it.
 
 
 @dataclass(frozen=True, slots=True)

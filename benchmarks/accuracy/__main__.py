@@ -1,4 +1,4 @@
-"""Plants bottlenecks on real engines, and prints how often the verdict is right. Run it on an idle machine."""
+"""Plants bottlenecks on real engines, and prints how often the verdict is right. It needs an idle machine."""
 
 import argparse
 import contextlib
@@ -58,7 +58,7 @@ def print_matrix(runs):
     counts = Counter((run.kind, run.phase, run.cause) for run in runs)
     print(f"\n{'planted / verdict':20}", *(f"{number:>4}" for number in range(1, len(verdicts) + 1)))
     for kind in sorted(dict.fromkeys(run.kind for run in runs), key=lambda kind: kind == "healthy"):
-        print(f"{kind:20}", *(f"{counts[kind, *verdict] or '.':>4}" for verdict in verdicts))
+        print(f"{kind:20}", *(f"{counts[(kind, *verdict)] or '.':>4}" for verdict in verdicts))
     print()
     for number, (phase, cause) in enumerate(verdicts, 1):
         print(f"{number:>4}  {phase}, {cause}")
@@ -66,12 +66,9 @@ def print_matrix(runs):
 
 def print_scores(title, runs):
     figures = ("phase_right", "cause_right", "confidently_wrong")
-    shares = (sum(getattr(run, figure) for run in runs) / len(runs) for figure in figures)
-    print(
-        "{} (n={}): phase right {:.1%}, cause right {:.1%}, confident and wrong {:.1%}".format(
-            title, len(runs), *shares
-        )
-    )
+    phase, cause, wrong = (sum(getattr(run, figure) for run in runs) / len(runs) for figure in figures)
+    scores = f"phase right {phase:.1%}, cause right {cause:.1%}, confident and wrong {wrong:.1%}"
+    print(f"{title} (n={len(runs)}): {scores}")
 
 
 def main():
@@ -105,8 +102,9 @@ def main():
                 unconfirmed += not confirmed
                 right = sum(run.cause_right for run in planted)
                 print(
-                    f"{name:13} {plant.kind:19} {right:2}/{len(planted)} right; {slow_s:5.2f} s, and {fast_s:.2f} s "
-                    f"with the cause removed{'' if confirmed else '  NOT CONFIRMED'}",
+                    f"{name:13} {plant.kind:19} {right:2}/{len(planted)} right; "
+                    f"{slow_s:5.2f} s, and {fast_s:.2f} s with the cause removed",
+                    "" if confirmed else "NOT CONFIRMED",
                     flush=True,
                 )
                 runs += planted + control

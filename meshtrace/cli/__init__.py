@@ -16,6 +16,7 @@ from meshtrace.version import __version__
 # Each module has `configure(parser)` and `run(arguments)`, and is imported only when it is chosen.
 COMMANDS = {
     "demo": "run a small agent under four loads, and show each verdict",
+    "run": "trace a Python program without changing it",
     "doctor": "show what can be measured here, and how to get what is missing",
     "calibrate": "measure this machine's bandwidth ceilings",
     "monitor": "serve this host's readings to apps on other hosts, and to Prometheus",
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (CommandError, SettingError) as error:
         lines = str(error).removeprefix("meshtrace: ").split("\n")
         print(f"meshtrace {argv[0]}:", "\n".join(map(printable, lines)), file=sys.stderr)
-        return 2
+        return error.status if isinstance(error, CommandError) else 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As with `| head`. Python would otherwise complain again as it exits.

@@ -6,6 +6,7 @@ from collections import defaultdict
 from datetime import datetime, timezone
 from typing import Any
 
+from meshtrace.export.measurements import server_of
 from meshtrace.records import NS_PER_S, Diagnosis, ModelCall, Report, Span
 
 SCHEMA = 1
@@ -14,7 +15,6 @@ _CALL_FIELDS = (
     "engine",
     "operation",
     "model",
-    "endpoint",
     "split",
     "input_tokens",
     "cached_tokens",
@@ -111,7 +111,9 @@ def _span(span: Span, origin_ns: int, critical_ns: int) -> dict[str, Any]:
 
 
 def _call(call: ModelCall) -> dict[str, Any]:
-    return _present({field: getattr(call, field) for field in _CALL_FIELDS})
+    address, port = server_of(call.endpoint)  # Not the path: a gateway's prefix may hold a key.
+    fields = {field: getattr(call, field) for field in _CALL_FIELDS}
+    return _present(fields | {"server": f"{address}:{port}" if address else None})
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:

@@ -56,6 +56,8 @@ class OtelMetrics:
             flags = trace.TraceFlags(trace.TraceFlags.SAMPLED)
             root = trace.SpanContext(report.trace_id, report.identities[0].span_id, False, flags)
             exemplar = trace.set_span_in_context(trace.NonRecordingSpan(root))
+        if report and self._joined and _calls_are_metered(report):
+            points = [point for point in points if not point[0].name.startswith("gen_ai.")]
         for metric, labels, value in points:
             attributes = self._attributes.get((metric, labels))
             if attributes is None:
@@ -119,6 +121,11 @@ class OtelMetrics:
             return True
         faults.drop("otlp_metric_export")
         return False
+
+
+def _calls_are_metered(report: Report) -> bool:
+    spans = zip(report.assessment.timeline.spans, report.identities, strict=True)
+    return any(identity.metered for span, identity in spans if span.call)
 
 
 def _reader() -> Any:

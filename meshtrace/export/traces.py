@@ -91,6 +91,10 @@ class Traces(Sink):
                 name, attributes = described.of_span(span)
             if span.kind == "stage" and (call := timeline.spans[span.parent or 0].call):
                 attributes[names.SPLIT] = call.split
+            if identity.echo:
+                attributes = {
+                    key: value for key, value in attributes.items() if not key.startswith("gen_ai.")
+                }
             parent = trace.INVALID_SPAN_CONTEXT
             if identity.parent_id:
                 remote = report.remote_parent and span.parent is None

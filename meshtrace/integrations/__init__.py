@@ -1,59 +1,39 @@
 """Taps on other libraries. A new one is one file and one line here."""
 
-from __future__ import annotations
-
-import importlib
-from collections.abc import Callable, Collection
-from types import ModuleType
-
-import wrapt
-
-from meshtrace import faults
-from meshtrace.integrations.patches import Patches
-
 # The name in `instrument=`: each library module whose import sets it off, and our function that patches it.
 INTEGRATIONS: dict[str, dict[str, str]] = {
     "httpx": {"httpx": "httpx_tap:install", "httpx2": "httpx_tap:install"},
     "http.client": {"http.client": "http_client_tap:install"},
+    "aiohttp": {"aiohttp": "aiohttp_tap:install"},
     "transformers": {
         "transformers.generation.utils": "transformers_hook:install_generate",
         "transformers.modeling_utils": "transformers_hook:install_load",
         "huggingface_hub.file_download": "hub_hook:install",
     },
     "threads": {"threading": "threads:install_threads", "concurrent.futures.thread": "threads:install_pools"},
+    "multiprocessing": {"multiprocessing.pool": "process_pools:install"},
+    "opentelemetry": {"opentelemetry.sdk.trace": "otel_spans:install"},
+    "langchain": {
+        "langgraph.pregel": "frameworks.langchain:install_graphs",
+        "langchain_core.runnables.base": "frameworks.langchain:install_chains",
+        "langchain_core.tools.base": "frameworks.langchain:install_tools",
+        "langchain_core.retrievers": "frameworks.langchain:install_retrievers",
+        "langchain_classic.chains.base": "frameworks.langchain:install_classic",
+    },
+    "llama_index": {
+        "workflows.workflow": "frameworks.llama_index:install_workflows",
+        "llama_index.core": "frameworks.llama_index:install",
+    },
+    "pydantic_ai": {"pydantic_ai": "frameworks.pydantic_ai:install"},
+    "openai_agents": {"agents": "frameworks.openai_agents:install"},
+    "servers": {
+        "starlette.applications": "servers.hooks:install_starlette",
+        "flask": "servers.hooks:install_flask",
+        "django.core.handlers.base": "servers.hooks:install_django",
+        "django.core.handlers.wsgi": "servers.hooks:install_django_wsgi",
+        "django.core.handlers.asgi": "servers.hooks:install_django_asgi",
+        "uvicorn.config": "servers.hooks:install_uvicorn",
+        "uvicorn.server": "servers.hooks:install_uvicorn_exit",
+        "gunicorn.workers.base": "servers.hooks:install_gunicorn",
+    },
 }
-
-
-class Integrations:
-    """Patches each library when it is imported, or at once if it already is. It imports none itself."""
-
-    def __init__(self, names: Collection[str]) -> None:
-        self._installed: list[Patches] = []
-        self._removed = False
-        for name in names:
-            for module, installer in INTEGRATIONS[name].items():
-                wrapt.register_post_import_hook(self._hook(installer), module)
-
-    def remove(self) -> None:
-        self._removed = True
-        while self._installed:
-            self._installed.pop().undo()
-
-    def _hook(self, installer: str) -> Callable[[ModuleType], None]:
-        def install(library: ModuleType) -> None:
-            if self._removed:
-                return
-            file, _, function = installer.partition(":")
-            patches = Patches()
-            try:
-                getattr(importlib.import_module(f"{__name__}.{file}"), function)(library, patches)
-                self._installed.append(patches)
-            except Exception as error:  # This runs inside the app's own `import`.
-                patches.undo()
-                faults.drop("integration_off")
-                faults.warn_once(
-                    library.__name__,
-                    f"this version of {library.__name__} is not supported, so it is not traced ({error!r})",
-                )
-
-        return install

@@ -18,9 +18,10 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """A wrapper must pass straight through while tracing is off: another patch may pin it in place."""
-        original = inspect.getattr_static(owner, name)
-        patched = wrapt.FunctionWrapper(original, wrapper)
-        self._made.append((owner, name, original if name in vars(owner) else None, patched))
+        self.replace(owner, name, wrapt.FunctionWrapper(inspect.getattr_static(owner, name), wrapper))
+
+    def replace(self, owner: Any, name: str, patched: Any) -> None:
+        self._made.append((owner, name, vars(owner).get(name), patched))
         setattr(owner, name, patched)
 
     def undo(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from meshtrace import faults
 from meshtrace.engines import routes
 from meshtrace.tracing import switch
 from meshtrace.tracing.calls import WireCall
@@ -9,6 +10,7 @@ from meshtrace.tracing.calls import WireCall
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
+@faults.guarded
 def is_model_route(method: str, path: str) -> bool:
     return method == "POST" and path.partition("?")[0].endswith(routes.SUFFIXES)
 

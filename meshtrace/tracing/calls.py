@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from time import monotonic_ns
+from typing import TYPE_CHECKING
 
 from opentelemetry.context import Context
 
@@ -15,6 +16,9 @@ from meshtrace.engines.routes import Route
 from meshtrace.records import EMBEDDINGS, PULL, Engine, ModelFacts
 from meshtrace.tracing import limits
 from meshtrace.tracing.live import LiveSpan
+
+if TYPE_CHECKING:
+    from meshtrace.tracing.settle import Settled
 
 # A reply waits unparsed for the worker up to this size. Beyond it, the reader's thread digests it.
 _UNREAD_BYTES = 256 * 2**10
@@ -74,6 +78,7 @@ class WireCall(LiveCall):
     unreadable = False  # We could not follow the body, which says nothing of the app's luck with it.
     body_ended = False
     unfinished = False
+    settled: Settled | None = None
     callers_behind = 0
     _content_type = ""
     _content_encoding = ""
@@ -97,6 +102,7 @@ class WireCall(LiveCall):
         if route.operation not in (EMBEDDINGS, PULL):
             traffic.in_flight.add(id(self))
 
+    @faults.guarded
     def sent(self, data: object) -> None:
         so_far = self.request_body or b""
         if isinstance(data, bytes | bytearray) and len(so_far) + len(data) <= limits.REQUEST_BODY_BYTES:
@@ -157,7 +163,7 @@ class WireCall(LiveCall):
             reads, self._reads, self._unread_bytes = self._reads, [], 0
             for asked_ns, arrived_ns, data in reads:
                 seen_ns = self._note_wait(asked_ns, arrived_ns)
-                if data and not self.unreadable:
+                if data:
                     self._feed(data, seen_ns)
             self.body_ended |= bool(self._message and self._message.finished)
 
@@ -178,12 +184,17 @@ class WireCall(LiveCall):
 
     def _feed(self, data: bytes, at_ns: int) -> None:
         try:
+            if self._message:  # Even past the cap, since it tells when the body has ended.
+                data = self._message(data)
+            if self.unreadable:
+                return
             if self.frames is None:
                 self.frames = Frames(self.route, self._content_type)
                 self._decompress = body.decompressor(self._content_encoding)
-            if self._message:
-                data = self._message(data)
             self.frames.feed(self._decompress(data) if self._decompress else data, at_ns)
         except body.BodyError as error:
+            if not self.unreadable:
+                faults.drop(
+                    "reply_too_large" if isinstance(error, body.TooLargeError) else "reply_unreadable"
+                )
             self.unreadable, self.frames = True, None
-            faults.drop("reply_too_large" if isinstance(error, body.TooLargeError) else "reply_unreadable")

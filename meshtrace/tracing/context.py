@@ -23,6 +23,8 @@ from opentelemetry.context import attach as attach
 from opentelemetry.context import create_key
 from opentelemetry.context import get_current as get_current
 
+from meshtrace.tracing import foreign
+
 if TYPE_CHECKING:
     from meshtrace.tracing.live import LiveSpan
 
@@ -56,7 +58,7 @@ def locate() -> tuple[Context, LiveSpan | None]:
             span = current.get(OUR_KEY)
         else:  # A task has outlived the marker in which it was started.
             span = span.parent
-    if running and not _descends(span, running[0]):
+    if running and not descends(span, running[0]):
         span = running[0]
     return current, span
 
@@ -84,9 +86,15 @@ def foreign_parent(span: LiveSpan) -> trace.SpanContext | None:
     """The span of the app or of another library, if it is a nearer parent than ours."""
     nearest = trace.get_current_span(span.outer)
     ours = span.outer.get(OUR_KEY)
-    if nearest is ours or (span.parent and ours is not span.parent):
+    if nearest is ours or (span.parent and ours is not None and ours is not span.parent):
         return None
     found = nearest.get_span_context()
+    if span is span.request and span.request.served:
+        # The server's own instrumentation may have run after ours began.
+        inside = (foreign.current_in(child.outer) for child in span.request.spans[:2])
+        if first := next(filter(None, inside), None):
+            server = list(first.lineage())[-1].context
+            return server if server.trace_id == found.trace_id or not found.is_valid else found
     return found if found.is_valid else None
 
 
@@ -144,7 +152,7 @@ def _suspended(span: LiveSpan, running: list[LiveSpan]) -> bool:
     return span.held is not None and span not in running and span.held.home == _home()
 
 
-def _descends(span: LiveSpan | None, ancestor: LiveSpan) -> bool:
+def descends(span: LiveSpan | None, ancestor: LiveSpan) -> bool:
     while span is not None and span is not ancestor:
         span = span.parent
     return span is not None

@@ -12,6 +12,7 @@ _DEVICE = re.compile(r"cpu|cuda(:\d+)?|(GPU|MIG)-[\w/-]+")
 _BARE_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # As torch prints it.
 
 
+@faults.guarded
 def declared_facts(weight_bytes: object, device: object) -> ModelFacts:
     step_bytes = None
     if isinstance(weight_bytes, Real) and 1 <= float(weight_bytes) < 1e15:

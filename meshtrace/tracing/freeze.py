@@ -20,10 +20,13 @@ from meshtrace.records import (
     Timeline,
 )
 from meshtrace.tracing import context, limits
+from meshtrace.tracing.adoption import Adoption
 from meshtrace.tracing.calls import LiveCall, LocalCall, WireCall
 from meshtrace.tracing.live import LiveRequest, LiveSpan
 from meshtrace.tracing.memory import Memory
 from meshtrace.tracing.settle import RunnerFinder, Settled, settle_local, settle_wire
+
+_AGENT_PHASES = ("tool", "prefill", "decode", "model_unsplit")
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,11 @@ class _Freezer:
         self._request = request
         self._memory = memory
         self._newest_runner = newest_runner
-        self._lives = [live for live in request.spans if live.start_ns <= request.end_ns]
+        self._adoption = Adoption(
+            request, [live for live in request.spans if live.start_ns <= request.end_ns]
+        )
+        self._lives = self._adoption.lives
+        self._id_was_given_out = request.trace_context is not None  # Then others' spans need it as a parent.
         self._spans: list[Span] = []
         self._identities: list[SpanIdentity] = []
         self._indexes: dict[int, int] = {}
@@ -59,7 +66,7 @@ class _Freezer:
         request = self._request
         for live in (request, *self._lives):
             self._add(live)
-        if request.tentative and not self._calls:
+        if request.tentative and not self._counts():
             return None
         if request.dropped_spans:
             faults.drop("span_limit", request.dropped_spans)
@@ -83,13 +90,25 @@ class _Freezer:
             timeline = replace(timeline, ahead_ns=ahead_ns)
         return Frozen(timeline, tuple(self._identities), self._declared)
 
+    def _counts(self) -> bool:
+        request = self._request
+        if request.implicit:
+            return bool(self._calls)
+        worked = any(span.call or span.phase in _AGENT_PHASES for span in self._spans)
+        if request.served:
+            return (request.routed and self._memory.is_model_route(request.name, worked)) or worked
+        return worked or self._id_was_given_out
+
     def _add(self, live: LiveSpan) -> None:
-        parent = None if live.parent is None else self._indexes.get(id(live.parent), 0)
+        above = self._adoption.parents.get(id(live), live.parent)
+        parent = None if above is None else self._indexes.get(id(above), 0)
+        # A function that is both the app's tool and a framework's is one call.
+        repeats = above is not None and above.automatic and (above.kind, above.name) == (live.kind, live.name)
         unfinished = not 0 < live.end_ns <= self._request.end_ns
         end_ns = self._request.end_ns if unfinished else live.end_ns
         span = Span(
             name=_encodable(live.name),
-            kind=live.kind,
+            kind="marker" if repeats else live.kind,
             phase=live.phase,
             start_ns=live.start_ns,
             end_ns=max(end_ns, live.start_ns),
@@ -102,7 +121,8 @@ class _Freezer:
         )
         settled = None
         if isinstance(live, WireCall):
-            if (settled := settle_wire(live, self._memory, self._newest_runner)) is None:
+            settled = live.settled = live.settled or settle_wire(live, self._memory, self._newest_runner)
+            if settled is None:
                 return
         elif isinstance(live, LocalCall):
             settled = settle_local(live, end_ns, marked=id(live) in self._split_by_children)
@@ -110,22 +130,32 @@ class _Freezer:
             span = replace(span, pauses=pauses)
 
         self._indexes[id(live)] = len(self._spans)
-        identifiers = self._request.recorder.identifiers
-        foreign = None if parent is not None and self._request.implicit else context.foreign_parent(live)
-        parent_id = None if parent is None else self._identities[parent].span_id
-        self._identities.append(
-            SpanIdentity(
-                identifiers.span_id(live),
-                foreign.span_id if foreign else parent_id,
-                live.attributes,
-                tuple(live.events or ()),
-                live.borrowed,
-            )
-        )
+        self._identities.append(self._identity(live, parent, failed=bool(settled and settled.error_type)))
         if settled is None:
             self._spans.append(span)
         else:
             self._add_call(live, span, settled)
+
+    def _identity(self, live: LiveSpan, parent: int | None, failed: bool) -> SpanIdentity:
+        request = self._request
+        if request.aside:
+            return SpanIdentity(0, None)
+        identifiers, twin = request.recorder.identifiers, self._adoption.twins.get(id(live))
+        trace_id = identifiers.trace_context(request).trace_id
+        if parent is None:
+            parent_id = request.trace_parent.span_id if request.trace_parent else None
+        else:
+            nearer = None if request.implicit and parent == 0 else context.foreign_parent(live)
+            in_trace = nearer and nearer.trace_id == trace_id
+            parent_id = nearer.span_id if nearer and in_trace else self._identities[parent].span_id
+        metered = bool(twin and twin.has_metrics)
+        # Ours must go out too if it has the verdict, is another span's parent, or is a failed attempt.
+        if twin and twin.context.trace_id == trace_id and not (parent is None or live.span_id or failed):
+            return SpanIdentity(twin.context.span_id, parent_id, borrowed=True, metered=metered)
+        events = tuple(live.events or ())
+        return SpanIdentity(
+            identifiers.span_id(live), parent_id, live.attributes, events, echo=bool(twin), metered=metered
+        )
 
     def _add_call(self, live: LiveSpan, span: Span, settled: Settled) -> None:
         call, index = settled.call, len(self._spans)

@@ -47,7 +47,7 @@ class Identifiers:
         return request.trace_context
 
     def _begin_trace(self, request: LiveRequest) -> trace.SpanContext:
-        parent = context.foreign_parent(request)
+        parent = request.trace_parent = context.foreign_parent(request)
         trace_id = parent.trace_id if parent else self._random.getrandbits(128) or 1
         surroundings = trace.set_span_in_context(
             trace.NonRecordingSpan(parent or trace.INVALID_SPAN_CONTEXT), request.outer

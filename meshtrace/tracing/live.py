@@ -15,6 +15,7 @@ from meshtrace.tracing import context, limits
 from meshtrace.tracing.outcomes import outcome_of
 
 if TYPE_CHECKING:
+    from meshtrace.tracing.foreign import ForeignSpan
     from meshtrace.tracing.recorder import Recorder
 
 
@@ -30,7 +31,7 @@ class LiveSpan:
     fingerprint: int | None = None
     size_bytes: int | None = None
     span_id = 0
-    borrowed = False
+    automatic = False  # Made by an integration, not by a marker of the app's.
     attributes: dict[str, Any] | None = None
     events: list[tuple[str, Mapping[str, Any] | None, int]] | None = None
 
@@ -118,8 +119,15 @@ class LiveRequest(LiveSpan):
     dropped_spans = 0
     held_bytes = 0
     implicit = False  # Made for a model call that was outside any request.
-    tentative = False  # Left out unless it turns out to call a model.
+    tentative = False  # Left out unless it turns out to call a model or a tool.
+    quiet = False  # Never OpenTelemetry's current span. It joins the trace in which its children run.
+    served = False  # An HTTP request to the app.
+    routed = False  # Its name is a route's template.
+    named_by_app = False
+    aside = False  # A part of a request, assessed only for `r.diagnosis`.
+    foreign: list[ForeignSpan] | None = None
     trace_context: trace.SpanContext | None = None
+    trace_parent: trace.SpanContext | None = None
     diagnosis: Diagnosis | None = None
     assessed = False
 
@@ -144,10 +152,27 @@ class LiveRequest(LiveSpan):
     def saw_text(self, at_ns: int) -> None:
         self.first_text_ns = self.first_text_ns or at_ns
 
+    def take_name(self, name: str) -> None:
+        """The app's own marker, in a route: it names the request, and makes it count."""
+        if not self.named_by_app and name != "request":
+            self.name, self.named_by_app, self.routed = name, True, False
+        self.tentative = False
+
+    def backdate(self, start_ns: int) -> None:
+        self.started_unix_ns -= self.start_ns - start_ns
+        self.start_ns = start_ns
+
+    def note_foreign(self, span: ForeignSpan, host: LiveSpan) -> None:
+        span.host = host
+        if self.foreign is None:
+            self.foreign = []
+        if len(self.foreign) < limits.SPANS_PER_REQUEST:
+            self.foreign.append(span)
+
     def release(self) -> None:
         """A task that outlives its request keeps these spans, and must not keep all that they refer to."""
-        for span in (self, *self.spans):
+        for span in () if self.aside else (self, *self.spans):
             if not span.held:
                 span.outer = context.EMPTY
-        self.spans = []
+        self.spans, self.foreign = [], None
         self.assessed = True

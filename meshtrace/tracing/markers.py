@@ -35,9 +35,7 @@ class RequestHandle:
         None inside the block, inside another request, and while tracing is off.
         """
         span = self._span
-        if span is None or span is not span.request:
-            return None
-        return span.request.recorder.diagnosis_of(span.request)
+        return None if span is None else span.request.recorder.diagnosis_of(span)
 
 
 class CallHandle:
@@ -178,12 +176,14 @@ def model_call(model: Any = None, weight_bytes: float | None = None, device: str
     `weight_bytes` is what one decode step reads. `device` is "cpu", "cuda:N" or a GPU's UUID.
     A value that is neither is logged once and ignored, since this runs on the request's path.
     """
+    from meshtrace.records import ModelFacts
     from meshtrace.tracing.declared import declared_facts
 
-    facts = declared_facts(weight_bytes, device)
+    facts = declared_facts(weight_bytes, device) or ModelFacts()
     if model is None or isinstance(model, str):
         return _CallScope(model, facts)
-    return _CallScope(None, facts)(model) if callable(model) else _CallScope(str(model), facts)
+    is_function = callable(model) or isinstance(model, classmethod)
+    return _CallScope(None, facts)(model) if is_function else _CallScope(str(model), facts)
 
 
 def useful() -> None:

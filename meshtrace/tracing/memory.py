@@ -45,7 +45,14 @@ class ModelMemory:
 class Memory:
     def __init__(self) -> None:
         self._models: dict[tuple[str, str], ModelMemory] = {}
+        self._model_routes: set[str] = set()
         self._served: deque[tuple[int, set[str], Mapping[Phase, int]]] = deque(maxlen=_REMEMBERED_REQUESTS)
+
+    def is_model_route(self, route: str, calls_a_model: bool) -> bool:
+        """Once a route has called a model, all its requests count: also those that it refuses at once."""
+        if calls_a_model and len(self._model_routes) < limits.MODELS:
+            self._model_routes.add(route)
+        return route in self._model_routes
 
     def model(self, endpoint: str, model: str) -> ModelMemory:
         key = endpoint, model.removesuffix(":latest")

@@ -11,10 +11,12 @@ from collections.abc import Callable
 from time import monotonic_ns
 from types import FrameType
 
+from opentelemetry import trace
+
 from meshtrace import faults
 from meshtrace.engines.routes import Route
 from meshtrace.records import IN_PROCESS, NS_PER_S, Diagnosis, Engine, ModelFacts, Outcome, Phase, SpanKind
-from meshtrace.tracing import context, limits
+from meshtrace.tracing import context, foreign, limits
 from meshtrace.tracing.calls import LocalCall, Traffic, WireCall
 from meshtrace.tracing.identifiers import Identifiers
 from meshtrace.tracing.live import LiveRequest, LiveSpan
@@ -36,7 +38,7 @@ class Recorder:
         self._finished: deque[LiveRequest] = deque()
         self._queued_bytes = 0
         self._overflow: Counter[tuple[str, Outcome]] = Counter()
-        self._enqueued = self._completed = 0
+        self.enqueued = self._completed = 0
 
     # In the app's threads
 
@@ -46,6 +48,10 @@ class Recorder:
         try:
             outer, parent = context.locate()
             span: LiveSpan | None = None
+            if kind != "request":
+                parent = parent or self.request_around(foreign.current_in(outer))
+            elif parent is not None and parent is parent.request and parent.request.served:
+                parent.request.take_name(name)
             if parent is not None:
                 if len(spans := parent.request.spans) < limits.SPANS_PER_REQUEST:
                     span = LiveSpan(kind, parent.phase if kind == "request" else phase, name, parent, outer)
@@ -60,6 +66,31 @@ class Recorder:
         except Exception:
             faults.contain("entering a marker")
             return None
+
+    @faults.guarded
+    def enter_run(self, name: str, frame: FrameType | None = None) -> LiveSpan | None:
+        """A framework's run is a request, unless it is part of one."""
+        outer, parent = context.locate()
+        request = None if parent else self.open_request(name, outer)
+        if request is not None:
+            request.tentative = True
+            context.enter(request, frame)
+        return request
+
+    def request_around(self, span: foreign.ForeignSpan | None) -> LiveRequest | None:
+        """The request for another instrumentation's agent span. It is opened when first needed."""
+        run = span and foreign.running_agent(span)
+        if not run:
+            return None
+        with self._lock:
+            if run.request is None:
+                outer = trace.set_span_in_context(trace.NonRecordingSpan(run.context), context.EMPTY)
+                run.request = self.open_request(run.name, outer)
+                if run.request:
+                    run.request.tentative = run.request.quiet = True
+                    run.request.backdate(run.start_ns)
+                    run.request.note_foreign(run, run.request)
+        return run.request if run.request and not run.request.end_ns else None
 
     def exit(self, span: LiveSpan, error: BaseException | None = None, end_ns: int = 0) -> None:
         try:
@@ -115,7 +146,7 @@ class Recorder:
         with self._lock:
             if not self._finished or self._queued_bytes + request.held_bytes <= limits.QUEUE_BYTES:
                 self._queued_bytes += request.held_bytes
-                self._enqueued += 1
+                self.enqueued += 1
                 self._finished.append(request)
                 return
             self.count_unassessed(request)
@@ -130,14 +161,21 @@ class Recorder:
             name = name if len(self._overflow) < limits.MODELS else ""
             self._overflow[name, "rejected" if rejected else request.outcome] += 1
 
-    def diagnosis_of(self, request: LiveRequest) -> Diagnosis | None:
+    def diagnosis_of(self, span: LiveSpan) -> Diagnosis | None:
+        request = span.request
+        if span is not request:
+            if span.parent is not request or not request.served or not span.end_ns:
+                return None
+            if not request.end_ns:  # The app's own request, in a route that has yet to respond.
+                request = _part_of(request, span)
+                self.enqueue(request)
         if request.end_ns and not request.assessed and not self.closed:
             self.wait_until_assessed(_DIAGNOSIS_WAIT_S)
         return request.diagnosis
 
     def wait_until_assessed(self, timeout_s: float) -> bool:
         """Waits for every request that has finished so far."""
-        target = self._enqueued
+        target = self.enqueued
         self.wanted.set()
         with self._progress:
             return self._progress.wait_for(lambda: self._completed >= target, timeout_s)
@@ -191,6 +229,7 @@ class Recorder:
 
     def _parent_for_call(self, name: str) -> tuple[context.Context, LiveSpan | None]:
         outer, parent = context.locate()
+        parent = parent or self.request_around(foreign.current_in(outer))
         if parent is None:
             parent = self.open_request(name, outer)
             if parent is not None:
@@ -207,3 +246,10 @@ class Recorder:
             faults.drop("endpoint_limit")
             return Traffic()
         return self.traffic.setdefault(endpoint, Traffic())
+
+
+def _part_of(request: LiveRequest, span: LiveSpan) -> LiveRequest:
+    part = LiveRequest(span.name, request.recorder, context.EMPTY)
+    part.start_ns, part.end_ns, part.aside = span.start_ns, span.end_ns, True
+    part.spans = [one for one in tuple(request.spans) if one is not span and context.descends(one, span)]
+    return part

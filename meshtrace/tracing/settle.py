@@ -57,9 +57,9 @@ def settle_wire(live: WireCall, memory: Memory, newest_runner: RunnerFinder) -> 
     """None where it proves to be some other service's request, on a path like an engine's."""
     live.digest()
     question = read_question(live.route, live.request_body)
-    live.request_body = None
     if not question.is_model_call:
         return None
+    live.request_body = None
     frames, live.frames = live.frames, None
     reply = frames.finish() if frames else Reply(live.route.engine)
     outcome, error_type = _outcome(live, reply)

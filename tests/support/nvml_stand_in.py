@@ -10,7 +10,7 @@ from pathlib import Path
 
 NOT_SUPPORTED, GPU_IS_LOST, VERSION_MISMATCH = 3, 15, 18
 GIB = 2**30
-# From the cards' data sheets: bus width, memory clock, memory, PCIe generation, and the bandwidth that they state.
+# From the data sheets: bus width, memory clock, memory, PCIe generation, and the stated bandwidth.
 CARDS = {
     "L4": (192, 6251, 24 * GIB, 4, 300e9),
     "T4": (256, 5001, 16 * GIB, 3, 320e9),

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+export UV_NATIVE_TLS ?= 1
+
+.PHONY: help demo test lint e2e matrix accuracy gpu-check
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-16s %s\n", $$1, $$2}'
+
+demo: $(VENV)/has-transformers  ## A real model under four loads
+	@$(BIN)/meshtrace demo $(ARGS)
+
+test: $(VENV)/has-test  ## The unit tests
+	@command -v cc >/dev/null || $(INSTALL) ziglang
+	$(BIN)/pytest --quiet --numprocesses 3 $(ARGS)
+
+lint: $(VENV)/has-lint  ## ruff, mypy and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+e2e: $(VENV)/has-e2e  ## Real engines, frameworks and servers; needs root, micromamba and iproute2
+	$(BIN)/pytest --quiet tests/e2e $(ARGS)
+
+matrix: $(VENV)/has-test  ## The unit tests on the oldest and the newest Python and dependencies
+	PATH="$(abspath $(BIN)):$$PATH" bash .ci/matrix
+
+accuracy: $(VENV)/has-e2e  ## Planted bottlenecks on real engines
+	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+gpu-check: $(VENV)/has-transformers  ## Checks the readings on a real NVIDIA GPU
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing meshtrace[$*] in $(VENV)"
+	@$(INSTALL) --editable '.[$*]'
+	@touch $@

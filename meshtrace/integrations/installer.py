@@ -1,0 +1,48 @@
+"""Applies the integrations, and takes them off again."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Collection
+from types import ModuleType
+
+import wrapt
+
+from meshtrace import faults
+from meshtrace.integrations import INTEGRATIONS
+from meshtrace.integrations.patches import Patches
+
+
+class Integrations:
+    """Patches each library when it is imported, or at once if it already is. It imports none itself."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._installed: list[Patches] = []
+        self._removed = False
+        for name in names:
+            for module, installer in INTEGRATIONS[name].items():
+                wrapt.register_post_import_hook(self._hook(installer), module)
+
+    def remove(self) -> None:
+        self._removed = True
+        while self._installed:
+            self._installed.pop().undo()
+
+    def _hook(self, installer: str) -> Callable[[ModuleType], None]:
+        def install(library: ModuleType) -> None:
+            if self._removed:
+                return
+            file, _, function = installer.partition(":")
+            patches = Patches()
+            try:
+                getattr(importlib.import_module(f"{__package__}.{file}"), function)(library, patches)
+                self._installed.append(patches)
+            except Exception as error:  # This runs inside the app's own `import`.
+                patches.undo()
+                faults.drop("integration_off")
+                faults.warn_once(
+                    library.__name__,
+                    f"this version of {library.__name__} is not supported, so it is not traced ({error!r})",
+                )
+
+        return install

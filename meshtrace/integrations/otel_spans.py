@@ -1,0 +1,54 @@
+"""Notes the spans that others make with OpenTelemetry's SDK, whichever provider they use."""
+
+from __future__ import annotations
+
+from time import monotonic_ns
+from typing import Any
+
+from meshtrace import faults
+from meshtrace.integrations.patches import Patches, argument
+from meshtrace.tracing import foreign, switch
+from meshtrace.tracing.foreign import ForeignSpan
+
+
+def install(sdk: Any, patches: Patches) -> None:
+    patches.wrap(sdk.Span, "start", _start)
+    patches.wrap(sdk.Span, "end", _end)
+
+
+def _start(wrapped: Any, span: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = wrapped(*args, **kwargs)
+    _began(span, argument(args, kwargs, 1, "parent_context"))
+    return result
+
+
+def _end(wrapped: Any, span: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _ended(span)
+    return wrapped(*args, **kwargs)
+
+
+@faults.guarded
+def _began(span: Any, parent_context: Any) -> None:
+    recorder = switch.recorder
+    if recorder is None or getattr(span.instrumentation_scope, "name", None) == "meshtrace":
+        return
+    note = ForeignSpan(span, foreign.current_in(parent_context))
+    setattr(span, foreign.NOTE, note)
+    if host := recorder.current():
+        host.request.note_foreign(note, host)
+
+
+@faults.guarded
+def _ended(span: Any) -> None:
+    note: ForeignSpan | None = getattr(span, foreign.NOTE, None)
+    if note is None or note.end_ns:
+        return
+    note.refresh(span)
+    note.end_ns, note.failed = monotonic_ns(), not span.status.is_ok
+    if note.request:
+        note.request.outcome = "error" if note.failed else "accepted"
+        note.request.finish()
+        return
+    is_stray_work = note.host is None and note.role in ("tool", "model")
+    if is_stray_work and switch.recorder and (request := switch.recorder.request_around(note)):
+        request.note_foreign(note, request)

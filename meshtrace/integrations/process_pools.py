@@ -1,0 +1,66 @@
+"""multiprocessing.Pool. Its `with` block ends the workers by SIGTERM, which skips every exit handler.
+
+We catch that signal only while a worker is between tasks, so a worker that is stuck still dies at once.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import threading
+from typing import Any
+
+from meshtrace import faults
+from meshtrace.integrations.patches import Patches
+from meshtrace.tracing import switch
+
+
+def install(pool: Any, patches: Patches) -> None:
+    original = pool.worker
+
+    @functools.wraps(original)  # A plain function: under "spawn" it is pickled, by its name.
+    def worker(tasks: Any, results: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is threading.main_thread():  # A ThreadPool uses this function too.
+            faults.guarded(_Idle)(tasks, results)
+        return original(tasks, results, *args, **kwargs)
+
+    patches.replace(pool, "worker", worker)
+
+
+class _Idle:
+    def __init__(self, tasks: Any, results: Any) -> None:
+        self._get, self._put = tasks.get, results.put
+        self._armed = self._leaving = self._terminated = False
+        tasks.get, results.put = self.get, self.put
+
+    def put(self, result: Any) -> None:
+        has_work = switch.recorder is not None and switch.recorder.enqueued
+        if has_work and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            self._armed = True
+            signal.signal(signal.SIGTERM, self._on_terminate)
+        self._put(result)
+
+    def get(self) -> Any:
+        task = self._get()
+        if self._armed and task is None:  # The pool's word to stop. The signal may follow at any moment.
+            self._leave()
+        self._disarm()
+        return task
+
+    def _on_terminate(self, *_: object) -> None:
+        self._terminated = True
+        if not self._leaving:
+            self._leave()
+            self._disarm()
+
+    def _leave(self) -> None:
+        self._leaving = True
+        switch.last_flush()
+
+    def _disarm(self) -> None:
+        if self._armed:
+            self._armed = False
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if self._terminated:
+            os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,106 @@
+"""One HTTP request that a server is handling."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from contextvars import ContextVar
+
+from opentelemetry import propagate, trace
+
+from meshtrace import faults
+from meshtrace.records import NS_PER_S
+from meshtrace.tracing import context, switch
+from meshtrace.tracing.live import LiveRequest, LiveSpan
+
+# No gateway waits longer. A stamp older than this comes from a wrong clock, or from the client.
+_LONGEST_WAIT_S = 600
+_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
+
+# Not in OpenTelemetry's context, which a server's instrumentation replaces with the one from the headers.
+serving: ContextVar[Served | None] = ContextVar("meshtrace-serving", default=None)
+
+
+class Served:
+    def __init__(self, request: LiveRequest) -> None:
+        self.request = request
+        self.status = 0
+
+    @faults.guarded
+    def join(self) -> None:
+        """Makes the request current for our markers only: other libraries' spans keep their parents."""
+        current = context.get_current()
+        ours = current.get(context.OUR_KEY)
+        if not self.request.end_ns and getattr(ours, "request", None) is not self.request:
+            context.attach(context.Context({**current, context.OUR_KEY: self.request}))
+
+    @faults.guarded
+    def leave(self) -> None:
+        """Takes the request out of the context, and leaves what other libraries have put there."""
+        current = context.get_current()
+        if current.get(context.OUR_KEY) is self.request:
+            context.attach(
+                context.Context({key: one for key, one in current.items() if one is not self.request})
+            )
+
+    @faults.guarded
+    def route(self, template: object) -> None:
+        if template and isinstance(template, str) and not self.request.named_by_app:
+            self.request.name, self.request.routed = template, True
+
+    @faults.guarded
+    def saw_body(self, data: object) -> None:
+        if data and self.status < 400 and isinstance(data, bytes):
+            self.request.saw_text(time.monotonic_ns())
+
+    @faults.guarded
+    def finish(self, error: BaseException | None = None) -> None:
+        request = self.request
+        if not request.end_ns and error is None:
+            if self.status >= 500:
+                request.outcome, request.error_type = (
+                    "timeout" if self.status == 504 else "error",
+                    str(self.status),
+                )
+            elif self.status >= 400 and request.reject_reason is None:
+                request.reject_reason = f"status {self.status}"
+        request.finish(error)
+
+
+@faults.guarded
+def current() -> Served | None:
+    served = serving.get()
+    return served if served and not served.request.end_ns else None
+
+
+@faults.guarded
+def begin(method: str, headers: Mapping[str, str]) -> Served | None:
+    """`headers` has lower-case names."""
+    recorder, outer = switch.recorder, context.get_current()
+    if recorder is None:
+        return None
+    # A connection's task may have inherited the context of whichever request ran before it.
+    outer = context.Context({key: value for key, value in outer.items() if not isinstance(value, LiveSpan)})
+    if not trace.get_current_span(outer).get_span_context().is_valid:
+        outer = propagate.extract(headers, outer)
+    request = recorder.open_request(method if method in _METHODS else "HTTP", outer)
+    if request is None:
+        return None
+    request.tentative = request.quiet = request.served = True
+    if waited_ns := _gateway_wait_ns(headers.get("x-request-start") or headers.get("x-queue-start")):
+        wait = LiveSpan("marker", "admission", "gateway", request, context.EMPTY)
+        wait.end_ns, wait.automatic = request.start_ns, True
+        request.backdate(request.start_ns - waited_ns)
+        wait.start_ns = request.start_ns
+        request.spans.append(wait)
+    return Served(request)
+
+
+def _gateway_wait_ns(stamp: str | None) -> int:
+    """Gateways write the time since 1970 in seconds, milliseconds or microseconds, some after `t=`."""
+    try:
+        figure = float((stamp or "").partition(",")[0].strip().removeprefix("t="))
+    except ValueError:
+        return 0
+    waits_s = (time.time() - figure / scale for scale in (1, 1e3, 1e6, 1e9))
+    return next((round(wait_s * NS_PER_S) for wait_s in waits_s if 0 < wait_s <= _LONGEST_WAIT_S), 0)

@@ -1,0 +1,95 @@
+"""Spans of other instrumentations: GenAI conventions, OpenInference and OpenLLMetry.
+
+Many get their attributes late, so what a span is gets asked only when it matters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Any, Literal
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+if TYPE_CHECKING:
+    from meshtrace.tracing.live import LiveRequest, LiveSpan
+
+Role = Literal["agent", "tool", "model"]
+
+NOTE = "_meshtrace_note"  # The attribute of an SDK span that holds our note of it.
+_OPERATION = "gen_ai.operation.name"
+_ROLES: dict[str, dict[str, Role]] = {
+    _OPERATION: {
+        **dict.fromkeys(("invoke_agent", "invoke_workflow"), "agent"),
+        **dict.fromkeys(("chat", "text_completion", "generate_content", "embeddings"), "model"),
+        "execute_tool": "tool",
+    },
+    "openinference.span.kind": {
+        "AGENT": "agent",
+        "CHAIN": "agent",
+        "TOOL": "tool",
+        "LLM": "model",
+        "EMBEDDING": "model",
+    },
+    "traceloop.span.kind": {"workflow": "agent", "agent": "agent", "tool": "tool"},
+    "llm.request.type": dict.fromkeys(("chat", "completion", "embedding"), "model"),
+}
+_NAMES = {
+    "tool": ("gen_ai.tool.name", "tool.name", "traceloop.entity.name"),
+    "agent": ("gen_ai.agent.name", "agent.name", "traceloop.entity.name"),
+}
+
+
+class ForeignSpan:
+    end_ns = 0
+    failed = False
+    host: LiveSpan | None = None  # Our innermost span where it began.
+    request: LiveRequest | None = None  # The one that we opened for it, if it is an agent's run.
+
+    def __init__(self, span: Any, parent: ForeignSpan | None) -> None:
+        self.context: trace.SpanContext = span.get_span_context()
+        self.parent = parent
+        self.start_ns = monotonic_ns()
+        self.refresh(span)
+
+    def refresh(self, span: Any) -> None:
+        self._name = str(span.name)
+        self._attributes: Mapping[str, Any] = span.attributes  # A live view.
+
+    @property
+    def role(self) -> Role | None:
+        found = (roles.get(str(self._attributes.get(key))) for key, roles in _ROLES.items())
+        return next(filter(None, found), None)
+
+    @property
+    def name(self) -> str:
+        named = (self._attributes.get(key) for key in _NAMES.get(self.role or "", ()))
+        return str(next(filter(None, named), self._name))
+
+    @property
+    def generates(self) -> bool:
+        return not any("embedding" in str(self._attributes.get(key)).lower() for key in _ROLES)
+
+    @property
+    def has_metrics(self) -> bool:
+        """An instrumentation that follows the GenAI conventions records their metrics too."""
+        return _OPERATION in self._attributes or "llm.request.type" in self._attributes
+
+    def lineage(self) -> Iterator[ForeignSpan]:
+        """Itself, then its ancestors in this process."""
+        span: ForeignSpan | None = self
+        while span is not None:
+            yield span
+            span = span.parent
+
+
+def current_in(context: Context | None) -> ForeignSpan | None:
+    found: ForeignSpan | None = getattr(trace.get_current_span(context), NOTE, None)
+    return found
+
+
+def running_agent(span: ForeignSpan) -> ForeignSpan | None:
+    """The outermost agent's run around a span."""
+    runs = [one for one in span.lineage() if not one.end_ns and one.role == "agent"]
+    return next((run for run in runs if run.request), runs[-1] if runs else None)

@@ -1,0 +1,104 @@
+import re
+import signal
+
+import pytest
+
+from tests.support import real_engines
+from tests.support.real_engines import free_port, http, serving
+from tests.support.scrapes import scrape, until
+from tests.support.traced import ROOT, calls, read_journal, tree
+
+FOUR_PHASES = ["prefill", "decode", "tool", "admission"]
+
+
+def last_phase_of_each_load(output):
+    loads = re.split(r"^.* ─{5,}$", output, flags=re.MULTILINE)[1:]
+    return [re.findall(r"bound by (\w+)", load)[-1] for load in loads]
+
+
+def test_the_demo_through_transformers(shell):
+    assert (
+        last_phase_of_each_load(shell("meshtrace", "demo", "--engine", "transformers").stdout) == FOUR_PHASES
+    )
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_when_installed_outside_the_checkout(shell, ollama, tmp_path, source):
+    if source == "wheel":
+        shell("python", "-m", "build", "--installer", "uv", "--outdir", tmp_path)
+    wanted = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    shell("uv", "venv", tmp_path / "env")
+    shell("uv", "pip", "install", "--python", tmp_path / "env", wanted)
+    output = shell(tmp_path / "env/bin/meshtrace", "demo", "--engine", ollama.url, cwd=tmp_path).stdout
+    assert last_phase_of_each_load(output) == FOUR_PHASES
+
+
+def test_doctor_finds_the_engines(shell, ollama, llama):
+    http(f"{ollama.url}/api/chat", {"model": "smol", "messages": []})
+    output = shell("meshtrace", "doctor").stdout
+    assert ollama.url in output and llama.url in output
+    assert "269 MB per token" in output and "143 MB per token" in output
+
+
+def test_plain_ollama(shell, ollama):
+    done = shell(
+        "meshtrace", "run", "--", "python", "examples/plain_ollama.py", "smol", OLLAMA_HOST=ollama.url
+    )
+    assert done.stdout.strip() and re.match(r"chat smol  \S+ s  bound by \w+", done.stderr)
+
+
+def test_langgraph(shell, ollama, tmp_path):
+    command = (
+        "meshtrace",
+        "run",
+        "--journal",
+        tmp_path / "j",
+        "--",
+        "python",
+        "examples/langgraph_agent.py",
+        "smol",
+    )
+    shell(*command, OLLAMA_HOST=ollama.url)
+    (entry,) = read_journal(tmp_path / "j")
+    assert tree(entry) == [("project", "advisor"), ("chat smol", "advisor")]
+
+
+def test_transformers(shell, tmp_path):
+    shell(
+        "python",
+        "examples/transformers_model.py",
+        real_engines.model_folder(),
+        MESHTRACE_JOURNAL=tmp_path / "j",
+    )
+    cold, warm = read_journal(tmp_path / "j")
+    assert ("from_pretrained", "model_load") in tree(cold)
+    assert (
+        calls(warm)[0]["call"].items()
+        >= {"engine": "transformers", "model": "smol", "output_tokens": 32}.items()
+    )
+    evidence = {one["name"]: one["value"] for one in warm["diagnosis"]["evidence"]}
+    assert evidence["bytes_per_step"] == pytest.approx(134.5e6 * 4, rel=0.02)
+
+
+def test_a_hub_download_in_a_request(shell, tmp_path):
+    source = "import meshtrace, huggingface_hub as hub\nwith meshtrace.request(): hub.hf_hub_download"
+    source += f"({real_engines.HUB_MODEL!r}, 'tokenizer.json', cache_dir={str(tmp_path)!r})"
+    shell("meshtrace", "run", "--journal", tmp_path / "j", "--", "python", "-c", source)
+    (entry,) = read_journal(tmp_path / "j")
+    assert [span["size_bytes"] > 1e6 for span in entry["spans"] if span["kind"] == "download"] == [True]
+
+
+def test_the_fastapi_service(ollama, tmp_path):
+    port, metrics_port = free_port(), free_port()
+    command = ["meshtrace", "run", "--prometheus-port", metrics_port, "--journal", tmp_path / "j", "--"]
+    command += ["uvicorn", "examples.fastapi_service:app", "--port", port]
+    env = {"OLLAMA_HOST": ollama.url, "MODEL": "smol"}
+    with serving(command, f"http://127.0.0.1:{port}/health", env, cwd=ROOT) as process:
+        assert http(f"http://127.0.0.1:{port}/ask/inflation")
+        until(lambda: scrape(metrics_port).value("meshtrace_requests_total", agent="/ask/{topic}") == 1)
+        http(f"http://127.0.0.1:{port}/ask/tax")
+        process.terminate()
+        assert process.wait() == -signal.SIGTERM
+    entries = read_journal(tmp_path / "j")
+    assert [(entry["name"], len(calls(entry))) for entry in entries] == [("/ask/{topic}", 1)] * 2
+    assert entries[1]["first_useful_s"] < entries[1]["duration_s"] / 2

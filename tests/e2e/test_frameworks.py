@@ -1,0 +1,214 @@
+"""Real frameworks, servers and instrumentations, under `meshtrace run`.
+
+The engine is canned: a model that is small enough for these tests does not call tools reliably.
+"""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.support.canned_engine import Answer, recorded
+from tests.support.otlp_sink import OtlpSink, attributes
+from tests.support.real_engines import free_port, http, serving
+from tests.support.scrapes import scrape, until
+from tests.support.traced import calls, read_journal, tree
+
+APPS = Path(__file__).with_name("apps")
+AGENTS = APPS / "agents_of_frameworks.py"
+QUIET = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "PYDANTIC_AI_NO_BANNER": "1"}
+
+
+def calls_a_tool_then_answers(path, asked):
+    answered = any(message.get("role") == "tool" for message in asked["messages"])
+    message = {"role": "assistant", "content": "It is 6%." if answered else ""}
+    if path == "/api/chat":
+        function = {"name": "look_up_rate", "arguments": {"years": 5}}
+        message |= {} if answered else {"tool_calls": [{"function": function}]}
+        return Answer(
+            json.dumps(
+                json.loads(recorded("ollama-chat.json")) | {"message": message, "done_reason": "stop"}
+            ).encode()
+        )
+    function = {"name": "look_up_rate", "arguments": '{"years": 5}'}
+    message |= (
+        {}
+        if answered
+        else {"tool_calls": [{"index": 0, "id": "1", "type": "function", "function": function}]}
+    )
+    choice = {
+        "index": 0,
+        "finish_reason": "stop" if answered else "tool_calls",
+        "delta" if asked.get("stream") else "message": message,
+    }
+    body = json.dumps(json.loads(recorded("llama-v1-chat.json")) | {"choices": [choice]}).encode()
+    return Answer(b"data: %s\n\ndata: [DONE]\n\n" % body if asked.get("stream") else body, wait_s=0.06)
+
+
+def assert_one_whole_request(journal):
+    (entry,) = read_journal(journal)
+    assert tree(entry) == [("chat smol", "advisor"), ("look_up_rate", "advisor"), ("chat smol", "advisor")]
+    assert entry["outcome"] == "accepted" and entry["phases_s"]["tool"] >= 0.2
+    assert (entry["phases_s"]["prefill"], entry["phases_s"]["decode"]) == pytest.approx((0.02, 0.08))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "langchain",
+        "langchain_streamed",
+        "llama_index",
+        "pydantic_ai",
+        "pydantic_ai_iterated",
+        "openai_agents",
+        "openai_agents_streamed",
+        "litellm",
+    ],
+)
+def test_an_unmodified_agent_is_one_request(shell, engine, tmp_path, name):
+    engine.responder = calls_a_tool_then_answers
+    done = shell(
+        "meshtrace", "run", "--journal", tmp_path / "j", "--", "python", AGENTS, name, engine.url, **QUIET
+    )
+    assert done.stdout.strip().endswith("It is 6%.") and "meshtrace:" not in done.stderr
+    assert_one_whole_request(tmp_path / "j")
+
+
+OWN_PROVIDER = """
+import runpy, sys
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider, export
+trace.set_tracer_provider(TracerProvider())
+trace.get_tracer_provider().add_span_processor(export.BatchSpanProcessor(OTLPSpanExporter()))
+{}
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0])
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "instrument"),
+    [
+        (
+            "openai_agents",
+            "from opentelemetry.instrumentation.openai_v2 import OpenAIInstrumentor as I; I().instrument()",
+        ),
+        (
+            "openai_agents",
+            "from openinference.instrumentation.openai import OpenAIInstrumentor as I; I().instrument()",
+        ),
+        (
+            "langchain",
+            "from openinference.instrumentation.langchain import LangChainInstrumentor as I; I().instrument()",
+        ),
+        ("pydantic_ai", ""),
+    ],
+    ids=["official OpenAI", "OpenInference OpenAI", "OpenInference LangChain", "Pydantic AI's own"],
+)
+def test_beside_another_instrumentation_there_is_one_trace_and_nothing_twice(
+    shell, engine, tmp_path, name, instrument
+):
+    engine.responder = calls_a_tool_then_answers
+    with OtlpSink() as sink:
+        program = ("python", "-c", OWN_PROVIDER.format(instrument), AGENTS, name, engine.url)
+        shell("meshtrace", "run", "--journal", tmp_path / "j", "--", *program, **sink.env, **QUIET)
+    assert_one_whole_request(tmp_path / "j")
+
+    spans = {span.span_id: span for span in sink.spans()}
+    assert len({span.trace_id for span in spans.values()}) == 1
+    assert [span.name for span in spans.values() if span.parent_span_id not in spans] == ["advisor"]
+    kinds = {
+        key: attributes(span).get("gen_ai.operation.name") or attributes(span).get("openinference.span.kind")
+        for key, span in spans.items()
+    }
+    models = {key for key, kind in kinds.items() if kind in ("chat", "LLM")}
+    assert (len(models), sum(kind in ("execute_tool", "TOOL") for kind in kinds.values())) == (2, 1)
+    assert {span.parent_span_id for span in spans.values() if span.name == "decode"} == models
+    assert not any(
+        "meshtrace.split" in attributes(spans[key]) for key in models
+    )  # They are the other's spans.
+
+
+def test_opentelemetry_instrument_finds_the_entry_point(shell, engine):
+    source = (
+        f"import urllib.request as u; u.urlopen('{engine.url}/api/chat', b'{{\"model\": \"smol\"}}').read()"
+    )
+    with OtlpSink() as sink:
+        others = "openai,langchain,fastapi"
+        shell(
+            "opentelemetry-instrument",
+            "python",
+            "-c",
+            source,
+            **sink.env,
+            OTEL_LOGS_EXPORTER="none",
+            OTEL_PYTHON_DISABLED_INSTRUMENTATIONS=others,
+        )
+    assert sorted(span.name for span in sink.spans()) == ["chat smol", "chat smol", "decode", "prefill"]
+    assert [point.as_int for point in sink.points("meshtrace.requests")] == [1]
+
+
+@pytest.mark.parametrize(
+    "instrumented", [False, True], ids=["FastAPI's own telemetry", "the FastAPI instrumentation"]
+)
+def test_a_server_span_stays_a_server_span_and_is_our_parent(shell, engine, instrumented):
+    source = (
+        OWN_PROVIDER.partition("{}")[0]
+        + f"""
+import fastapi, httpx
+from fastapi.testclient import TestClient
+from opentelemetry.instrumentation.fastapi import FastAPIInstrumentor
+app = fastapi.FastAPI()
+app.get("/ask")(lambda: httpx.post("{engine.url}/api/chat", json={{"model": "smol"}}).status_code)
+{instrumented} and FastAPIInstrumentor.instrument_app(app)
+TestClient(app).get("/ask", headers={{"traceparent": "00-{"ab" * 16}-{"cd" * 8}-01"}})
+"""
+    )
+    with OtlpSink() as sink:
+        shell("meshtrace", "run", "--", "python", "-c", source, **sink.env)
+    spans = {span.name: span for span in sink.spans()}
+    assert {span.trace_id.hex() for span in spans.values()} == {"ab" * 16}
+    assert (spans["GET /ask"].kind, spans["/ask"].parent_span_id) == (2, spans["GET /ask"].span_id)
+    assert "decode" in spans
+
+
+@pytest.mark.parametrize(
+    ("server", "route"),
+    [
+        ("gunicorn --threads 2 -b 127.0.0.1:{} web:in_flask", "/ask/<topic>"),
+        ("flask --app web:in_flask run --port {}", "/ask/<topic>"),
+        ("gunicorn -b 127.0.0.1:{} web:in_django", "/ask/<topic>"),
+        ("uvicorn --port {} web:in_django_asgi", "/ask/<topic>"),
+    ],
+)
+def test_web_frameworks(engine, tmp_path, server, route):
+    port = free_port()
+    command = ["meshtrace", "run", "--journal", tmp_path / "j", "--", *server.format(port).split()]
+    with serving(command, f"http://127.0.0.1:{port}/health", {"ENGINE": engine.url}, cwd=APPS):
+        http(f"http://127.0.0.1:{port}/ask/tax")
+        (entry,) = until(lambda: read_journal(tmp_path / "j"))
+    assert (entry["name"], entry["outcome"], len(calls(entry))) == (route, "accepted", 1)
+    assert "outcome" not in calls(entry)[0]
+
+
+@pytest.mark.parametrize("preload", [["--preload"], []], ids=["preload", "no preload"])
+def test_four_gunicorn_workers_add_up(engine, preload):
+    port, metrics_port = free_port(), free_port()
+    command = ["meshtrace", "run", "--prometheus-port", metrics_port, "--", "gunicorn", "-w", 4, *preload]
+    command += ["--max-requests", 15, "-b", f"127.0.0.1:{port}", "web:in_flask"]
+    env = {"ENGINE": engine.url, "OTEL_METRIC_EXPORT_INTERVAL": "500"}
+    with (
+        OtlpSink() as sink,
+        serving(command, f"http://127.0.0.1:{port}/health", env | sink.env, cwd=APPS) as master,
+    ):
+        with ThreadPoolExecutor(8) as callers:
+            list(callers.map(http, [f"http://127.0.0.1:{port}/ask/tax"] * 100))
+        until(lambda: scrape(metrics_port).value("meshtrace_requests_total") == 100)
+        assert len(scrape(metrics_port).matching("meshtrace_memory_limit_bytes")) == 1
+        master.terminate()
+        assert master.wait() == 0
+    counts = [point.as_int for point in sink.points("meshtrace.requests")]
+    assert sum(counts) == 100 and len(counts) > 4  # Some workers were replaced on the way.
+    assert len(sink.points("meshtrace.memory.limit")) == 1

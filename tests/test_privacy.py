@@ -1,0 +1,51 @@
+import contextlib
+import logging
+
+import httpx
+import pytest
+from opentelemetry import trace
+
+import meshtrace
+from meshtrace import faults
+from tests.support.canned_engine import Answer, recorded
+from tests.support.otlp_sink import OtlpSink
+from tests.support.scrapes import scrape
+from tests.support.traced import Traced
+
+CANARY = "canary-7f3a"
+
+
+@pytest.mark.parametrize("own_bug", [False, True])
+def test_a_canary_reaches_no_output(engine, tmp_path, monkeypatch, capsys, caplog, own_bug):
+    caplog.set_level(logging.DEBUG, "meshtrace")
+    engine.answers = [
+        Answer(recorded("ollama-chat.stream").replace(b"Ban", CANARY.encode())),
+        Answer(b'{"error":"%s"}' % CANARY.encode(), status=500),
+    ]
+    if own_bug:
+        monkeypatch.setattr(faults, "strict", False)
+        monkeypatch.setattr("meshtrace.tracing.settle.read_question", lambda _, body: int(body))
+
+    @meshtrace.tool
+    def look_up(secret):
+        trace.get_current_span().record_exception(KeyError(secret))
+        raise ValueError(secret)
+
+    with OtlpSink() as sink:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{sink.port}")
+        traced = Traced(tmp_path / "journal", console=True)
+        url = f"{engine.url.replace('//', f'//user:{CANARY}@')}/{CANARY}/api/chat?key={CANARY}"
+        with contextlib.suppress(ValueError), meshtrace.request():
+            for _ in range(2):
+                body = {"model": "smol", "messages": [{"role": "user", "content": CANARY}]}
+                httpx.post(url, json=body, headers={"X-Api-Key": CANARY}, verify=False)
+            look_up(CANARY)
+        meshtrace.flush()
+    ours = [record.getMessage() for record in caplog.records if record.name == "meshtrace"]
+    outputs = [
+        scrape().text,
+        repr(sink.received),
+        *([*ours] if own_bug else [traced.path.read_text(), capsys.readouterr().err]),
+    ]
+    assert len(outputs) >= 3 and all(outputs)
+    assert CANARY not in "".join(outputs)
