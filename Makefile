@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export UV_NATIVE_TLS ?= 1
 
-.PHONY: help demo test lint e2e matrix accuracy gpu-check
+.PHONY: help demo test lint e2e matrix accuracy gpu-check bench soak fuzz stack generate
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-16s %s\n", $$1, $$2}'
@@ -33,6 +33,22 @@ accuracy: $(VENV)/has-e2e  ## Planted bottlenecks on real engines
 
 gpu-check: $(VENV)/has-transformers  ## Checks the readings on a real NVIDIA GPU
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+bench: $(VENV)/has-e2e  ## Overhead, beside five other tracers
+	$(BIN)/python -m benchmarks.overhead $(ARGS)
+
+soak: $(VENV)/has-test  ## A million requests
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+fuzz: $(VENV)/has-fuzz  ## The stream and GGUF parsers, for three minutes each
+	$(BIN)/python -m benchmarks.fuzz frames -max_total_time=180
+	$(BIN)/python -m benchmarks.fuzz gguf -max_total_time=180
+
+stack:  ## Collector, Prometheus, Alertmanager, Jaeger and Grafana
+	@$(PYTHON) -m collector.stack $(ARGS)
+
+generate: $(VENV)/has-dashboards  ## Dashboards, alert rules and the runbook
+	$(BIN)/python -m dashboards.generate $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -48,6 +48,7 @@ Source = Literal["measured", "derived", "spec"]
 SpanKind = Literal["request", "marker", "tool", "model_call", "stage", "download"]
 Split = Literal["engine", "arrival", "markers", "none"]
 Engine = Literal["ollama", "llama.cpp", "vllm", "openai", "transformers", "custom"]
+KvKind = Literal["full", "sliding", "shared", "latent"]
 Interval = tuple[int, int]
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
@@ -158,6 +159,8 @@ class KvLayers:
 
     bytes_per_token: float
     window_tokens: int | None = None
+    kind: KvKind = "full"  # A shared layer reads another's cache, and allocates none.
+    layers: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,6 +172,9 @@ class ModelFacts:
     gpu_share: float | None = None
     device: str | None = None  # "cpu", "cuda:N" or a GPU's UUID, where the app told us.
     slots: int | None = None
+    architecture: str | None = None
+    trained_tokens: int | None = None
+    bits_per_weight: float | None = None
 
     def kv_bytes(self, tokens: float) -> float:
         return sum(group.bytes_per_token * min(tokens, group.window_tokens or tokens) for group in self.kv)
@@ -336,6 +342,7 @@ class Assessment:
     phases_ns: Mapping[Phase, int]
     diagnosis: Diagnosis
     usage: tuple[Usage, ...] = ()
+    facts: Mapping[tuple[str, str], ModelFacts] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,3 +1,5 @@
+import json
+import logging
 import os
 
 import pytest
@@ -5,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import meshtrace
 from meshtrace import faults
+from meshtrace.cli import main
 from tests.support.canned_engine import CannedEngine
 from tests.support.nvml_stand_in import Driver
 from tests.support.traced import Traced
@@ -49,3 +52,38 @@ def driver():
     stand_in.set(hang=0)
     meshtrace.shutdown(1)
     stand_in.reset()
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command here, and gives its output with the wrapping undone."""
+
+    def run(*arguments, status=0, raw=False):
+        try:
+            assert main(list(map(str, arguments))) == status
+        except SystemExit as refusal:  # From argparse.
+            assert refusal.code == status
+        output = "".join(capsys.readouterr())
+        return output if raw else " ".join(output.split())
+
+    yield run
+    logging.disable(logging.NOTSET)
+
+
+@pytest.fixture
+def as_json(capsys):
+    def run(*arguments, status=0):
+        assert main([*map(str, arguments), "--json"]) == status
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="a skipped test fails the run")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--no-skips") and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

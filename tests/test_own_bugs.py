@@ -90,7 +90,7 @@ def watching(on_call):
 
 def does_work(frame):
     code, file = frame.f_code, Path(frame.f_code.co_filename).stem
-    is_guard = "contain" in code.co_names
+    is_guard = "contain" in code.co_names or file == "faults"
     return not (is_guard or file in PASSAGES or (file, code.co_name) in STAMPS)
 
 

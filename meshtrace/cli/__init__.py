@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from meshtrace.cli.errors import CommandError
 from meshtrace.export.console import printable
+from meshtrace.report import InputError
 from meshtrace.settings import SettingError
 from meshtrace.version import __version__
 
@@ -17,8 +18,12 @@ from meshtrace.version import __version__
 COMMANDS = {
     "demo": "run a small agent under four loads, and show each verdict",
     "run": "trace a Python program without changing it",
+    "report": "say what binds the requests of a journal, and what to fix first",
+    "compare": "compare two journals or two bundles",
     "doctor": "show what can be measured here, and how to get what is missing",
     "calibrate": "measure this machine's bandwidth ceilings",
+    "plan": "budget a model's memory and speed on paper",
+    "bench": "load an engine or an agent, and find the most that it can serve",
     "monitor": "serve this host's readings to apps on other hosts, and to Prometheus",
 }
 
@@ -39,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv or ["--help"])
     try:
         status: int = arguments.run(arguments)
-    except (CommandError, SettingError) as error:
+    except (CommandError, InputError, SettingError) as error:
         lines = str(error).removeprefix("meshtrace: ").split("\n")
         print(f"meshtrace {argv[0]}:", "\n".join(map(printable, lines)), file=sys.stderr)
         return error.status if isinstance(error, CommandError) else 2

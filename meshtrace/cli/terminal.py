@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import sys
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.table import Table
 from rich.text import Text
 
 from meshtrace.export.console import printable
@@ -25,6 +26,29 @@ def show(output: Console, renderable: RenderableType) -> None:
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
         output.print(line, soft_wrap=True)
+
+
+class CaptionedTable(Table):
+    """Its caption is as wide as the terminal, not as the table."""
+
+    note = ""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield from super().__rich_console__(console, options)
+        if self.note:
+            yield text(self.note, "dim")
+
+
+def table(*headings: str, caption: str = "") -> Table:
+    """A heading that starts with > is aligned right."""
+    made = CaptionedTable(box=None, pad_edge=False, header_style="bold")
+    made.note = caption
+    for heading in headings:
+        right = heading.startswith(">")
+        made.add_column(
+            heading.lstrip(">"), justify="right" if right else "left", no_wrap=right, overflow="fold"
+        )
+    return made
 
 
 def text(content: str, style: str = "") -> Text:

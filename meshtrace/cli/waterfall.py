@@ -12,9 +12,9 @@ from rich.text import Text
 from meshtrace.cli.terminal import text
 from meshtrace.diagnosis import units
 from meshtrace.export.console import WARNING_TEXTS, advice
+from meshtrace.report import Entry, charts
 
-_NAME_COLUMNS = 30
-_MOST_ROWS = 24
+_NAME_COLUMNS = 26
 PHASE_STYLES = {
     "admission": "red",
     "engine_queue": "red",
@@ -27,43 +27,31 @@ PHASE_STYLES = {
 }
 
 
-def waterfall(entry: dict[str, Any], width: int, *, levers: bool = True) -> RenderableType:
-    diagnosis = entry["diagnosis"]
-    heading = Text.assemble(
-        text(entry["name"], "bold"),
-        f"  {units.seconds(entry['duration_s'])}  ",
-        text(diagnosis["summary"], "bold"),
-    )
-    if entry["outcome"] != "accepted":
-        heading.append_text(text(f"  [{entry['outcome']}]", "red"))
-    lines: list[RenderableType] = [_bars(entry, max(min(width, 100) - _NAME_COLUMNS - 14, 10))]
-    lines.append(text(diagnosis["detail"]))
+def waterfall(entry: Entry, width: int, *, levers: bool = True) -> RenderableType:
+    chart = charts.waterfall(entry)
+    if chart is None:
+        return text("This request has no spans to draw.", "dim")
+    duration = f"  {units.seconds(chart['duration_s'])}  "
+    heading = Text.assemble(text(chart["name"], "bold"), duration, text(chart["summary"], "bold"))
+    if chart["outcome"] != "accepted":
+        heading.append_text(text(f"  [{chart['outcome']}]", "red"))
+    lines = [_bars(chart["rows"], max(min(width, 100) - _NAME_COLUMNS - 14, 10)), text(chart["detail"])]
     if levers:
-        lines.append(text(f"Try: {advice(diagnosis['levers'])}", "cyan"))
-        lines += [
-            text(f"Warning: {WARNING_TEXTS.get(name, name)}", "yellow") for name in diagnosis["warnings"]
-        ]
+        lines.append(text(f"Try: {advice(chart['levers'])}", "cyan"))
+        lines += [text(f"Warning: {WARNING_TEXTS.get(name, name)}", "yellow") for name in chart["warnings"]]
     return Group(heading, Padding(Group(*lines), (0, 0, 1, 2), expand=False))
 
 
-def _bars(entry: dict[str, Any], columns: int) -> Table:
-    spans, total_s = entry["spans"], entry["duration_s"] or 1
-    split = {span["parent"] for span in spans if span["kind"] == "stage"}
-    # A model call is drawn as its stages, and what is too short to see is left out.
-    rows = [
-        span
-        for index, span in enumerate(spans)
-        if index and index not in split and span["duration_s"] >= total_s / 500
-    ]
-    longest = sorted(rows, key=lambda span: -span["duration_s"])[:_MOST_ROWS]
-    table = Table.grid(padding=(0, 1))
-    table.add_column(no_wrap=True, width=_NAME_COLUMNS, overflow="ellipsis")
-    table.add_column(no_wrap=True, justify="right", width=8)
-    table.add_column(no_wrap=True)
-    for span in sorted(longest, key=lambda span: span["start_s"]):
-        first = min(round(span["start_s"] / total_s * columns), columns - 1)
-        length = max(round((span["start_s"] + span["duration_s"]) / total_s * columns) - first, 1)
-        label = span["phase"] if span["name"] == span["phase"] else f"{span['phase']} {span['name']}"
-        bar = Text(" " * first).append("█" * length, PHASE_STYLES.get(span["phase"], "dim"))
-        table.add_row(text(label), units.seconds(span["duration_s"]), bar)
-    return table
+def _bars(rows: list[dict[str, Any]], columns: int) -> RenderableType:
+    bars = Table.grid(padding=(0, 1))
+    bars.add_column(no_wrap=True, width=_NAME_COLUMNS, overflow="ellipsis")
+    bars.add_column(no_wrap=True, justify="right", width=8)
+    bars.add_column(no_wrap=True)
+    for row in rows:
+        first = min(round(row["start"] * columns), columns - 1)
+        length = max(round((row["start"] + row["length"]) * columns) - first, 1)
+        bar = Text(" " * first).append(
+            ("█" if row["critical"] else "░") * length, PHASE_STYLES.get(row["phase"], "dim")
+        )
+        bars.add_row(text(row["label"]), units.seconds(row["duration_s"]), bar)
+    return bars

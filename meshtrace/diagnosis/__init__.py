@@ -37,7 +37,7 @@ def assess(
         levers=tuple(finding.levers),
         warnings=cautions(case),
     )
-    return Assessment(timeline, case.path, case.phases_ns, diagnosis, usage(case))
+    return Assessment(timeline, case.path, case.phases_ns, diagnosis, usage(case), facts)
 
 
 def _summary(case: Case, finding: Finding) -> str:

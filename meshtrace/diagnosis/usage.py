@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from meshtrace.diagnosis.bandwidth import decode_bandwidth
 from meshtrace.diagnosis.case import Case
+from meshtrace.diagnosis.placement import Placement
 from meshtrace.diagnosis.window import Window, mean
 from meshtrace.records import IN_PROCESS, Usage
 
@@ -34,24 +35,41 @@ def usage(case: Case) -> tuple[Usage, ...]:
     if readings is None:
         return ()
     root = case.timeline.root
-    figures = list(_host_usage(Window(readings, [(root.start_ns, root.end_ns)])))
+    figures = list(
+        _host_usage(Window(readings, [(root.start_ns, root.end_ns)]), decode.placement if decode else None)
+    )
     used = decode_bandwidth(decode) if decode else None
     if used and not used.impossible:
         figures += [Usage(e.name, used.device, e.value, e.unit, e.source) for e in used.evidence()]
     return tuple(figures)
 
 
-def _host_usage(window: Window) -> Iterator[Usage]:
+def _host_usage(window: Window, placement: Placement | None) -> Iterator[Usage]:
     samples = window.around()
     if not samples:
         return
+    # Where it is known which GPUs the engine uses, the others are somebody else's.
+    gpus = (
+        placement.gpus if placement and (placement.gpus or placement.processor == "cpu") else samples[-1].gpus
+    )
     for name, unit, counter in _HOST_RATES:
         if (value := window.per_second(counter)) is not None:
             yield Usage(name, "host", value, unit, "measured")
     if (value := mean(sample.ram_used_bytes for sample in samples)) is not None:
         yield Usage("ram_used", "host", value, "By", "measured")
-    for uuid in (gpu.uuid for gpu in samples[-1].gpus):
+        yield Usage(
+            "ram_peak", "host", max(sample.ram_used_bytes or 0 for sample in samples), "By", "measured"
+        )
+    if link := samples[-1].network_link_bytes_per_s:
+        yield Usage("network_ceiling", "host", link, "By/s", "spec")
+    for uuid, link in ((gpu.uuid, gpu.link_bytes_per_s) for gpu in gpus):
+        if measured := window.readings.ceilings.pcie_bytes_per_s.get(uuid):
+            yield Usage("pcie_ceiling", uuid, measured, "By/s", "measured")
+        elif link:
+            yield Usage("pcie_ceiling", uuid, link, "By/s", "spec")
         readings = [gpu for sample in samples for gpu in sample.gpus if gpu.uuid == uuid]
+        if peak := max((reading.memory_used_bytes or 0 for reading in readings), default=0):
+            yield Usage("hbm_peak", uuid, peak, "By", "measured")
         for name, unit, figure in _GPU_MEANS:
             if (value := mean(getattr(reading, figure) for reading in readings)) is not None:
                 yield Usage(name, uuid, value, unit, "measured")

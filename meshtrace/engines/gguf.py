@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import re
 import struct
 from pathlib import Path
@@ -40,7 +41,8 @@ def read_facts(path: Path) -> ModelFacts:
                 shard_metadata, shard_tensors = read_header(file)
             except GgufError as error:
                 raise GgufError(f"{shard} is not a whole GGUF file: {error}") from None
-        metadata = shard_metadata | metadata
+        weights = metadata.get(gguf_facts.WEIGHT_COUNT, 0) + shard_metadata[gguf_facts.WEIGHT_COUNT]
+        metadata = shard_metadata | metadata | {gguf_facts.WEIGHT_COUNT: weights}
         tensors += shard_tensors
     return gguf_facts.facts(metadata, tensors)
 
@@ -63,6 +65,7 @@ def read_header(file: BinaryIO) -> tuple[dict[str, Any], list[tuple[str, int]]]:
         if key is not None and value is not None:
             metadata[key] = value
     tensors = [reader.tensor() for _ in range(tensor_count)]
+    metadata[gguf_facts.WEIGHT_COUNT] = reader.weights
     if sum(size_bytes for _, size_bytes in tensors) > reader.remaining:
         raise GgufError("its tensors are larger than the file")
     return metadata, tensors
@@ -80,6 +83,7 @@ class _Reader:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.remaining = file.seek(0, io.SEEK_END)
+        self.weights = 0
         self._strings_left = _MOST_STRINGS
         self._items_left = _MOST_KEPT_ITEMS
         file.seek(0)
@@ -124,6 +128,7 @@ class _Reader:
         size_bytes = gguf_facts.tensor_bytes(gguf_facts.TYPE_NAMES.get(kind, ""), shape)
         if size_bytes is None:
             raise GgufError(f"tensor type {kind} is not known")
+        self.weights += math.prod(shape)
         return name, size_bytes
 
     def _array(self, kind: int, length: int) -> list[Any] | None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from meshtrace.engines import model_shape
+from meshtrace.engines import model_shape, reply
 from meshtrace.engines.reply import count
 from meshtrace.records import KvLayers, ModelFacts
 
@@ -49,6 +49,7 @@ _TYPES = (
 TYPE_NAMES = {number: name for number, name, _, _ in _TYPES}
 _BLOCKS = {name: (values, size_bytes) for _, name, values, size_bytes in _TYPES}
 
+WEIGHT_COUNT = "general.parameter_count"
 _KV_VALUE_BYTES = 2  # The engines' default cache type. A file does not say which one is in use.
 _TOWERS = ("v.", "a.", "mm.")
 _LOOKUP_TABLES = ("per_layer_token_embd.", "position_embd.", "token_types.")
@@ -76,10 +77,14 @@ def facts(metadata: Mapping[str, Any], tensors: Sequence[tuple[str, int]]) -> Mo
             return 0 if has_own_head else 1
         return expert_share if "_exps." in name else 1
 
+    stored_bytes, weights = sum(size_bytes for _, size_bytes in tensors), count(shape, WEIGHT_COUNT)
     return ModelFacts(
         step_bytes=round(sum(size_bytes * share_read(name) for name, size_bytes in tensors)) or None,
-        stored_bytes=sum(size_bytes for _, size_bytes in tensors) or None,
+        stored_bytes=stored_bytes or None,
         kv=_kv(architecture, shape),
+        architecture=reply.name(shape, "general.architecture"),
+        trained_tokens=count(shape, "context_length"),
+        bits_per_weight=8 * stored_bytes / weights if weights else None,
     )
 
 
@@ -110,7 +115,8 @@ def _kv(architecture: str, shape: dict[str, Any]) -> tuple[KvLayers, ...]:
         if count(shape, "attention.key_length_mla"):  # Latent attention keeps one vector for keys and values.
             values = key_width
         layers.append((values * _KV_VALUE_BYTES, window if sliding else None))
-    return model_shape.group_layers(layers)
+    latent = bool(count(shape, "attention.key_length_mla"))
+    return model_shape.group_layers(layers, latent=latent, shared=count(shape, "attention.shared_kv_layers"))
 
 
 def _at(value: object, index: int) -> object:

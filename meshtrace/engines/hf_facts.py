@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from meshtrace.engines import model_shape
+from meshtrace.engines import model_shape, reply
 from meshtrace.engines.reply import Json, child, count
 from meshtrace.records import KvLayers, ModelFacts
 
@@ -18,6 +18,7 @@ _INPUT_EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared)\.weight$"
 )
 _OUTPUT_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16}
 _ROUTED_EXPERT = re.compile(r"\.experts\.")
 
 
@@ -40,6 +41,11 @@ def facts(config: Json, tensors: Sequence[tuple[str, int]], kv_value_bytes: int 
         step_bytes=round(sum(size_bytes * share_read(name) for name, size_bytes in tensors)) or None,
         stored_bytes=sum(size_bytes for _, size_bytes in tensors) or None,
         kv=_kv(text, kv_value_bytes),
+        architecture=reply.name(text, "model_type"),
+        trained_tokens=_first(text, "max_position_embeddings", "n_positions"),
+        bits_per_weight=None
+        if "quantization_config" in text
+        else _BITS.get(str(text.get("dtype") or text.get("torch_dtype"))),
     )
 
 
@@ -64,7 +70,7 @@ def _kv(text: Json, value_bytes: int) -> tuple[KvLayers, ...]:
             values = 2 * kv_heads * head_width
         windows = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
         layers.append((values * value_bytes, count(text, windows[kind]) if kind in windows else None))
-    return model_shape.group_layers(layers)
+    return model_shape.group_layers(layers, latent=bool(latent), shared=count(text, "num_kv_shared_layers"))
 
 
 def _layer_kinds(text: Json) -> list[str]:

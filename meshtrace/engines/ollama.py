@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from dataclasses import replace
 
 from meshtrace.engines import gguf_facts
@@ -11,6 +13,16 @@ from meshtrace.records import ModelFacts
 
 # Request options that Ollama can change only by loading the model again.
 LOAD_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread")
+
+
+def default_url() -> str:
+    """As Ollama's own clients read OLLAMA_HOST."""
+    host = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/") or "127.0.0.1"
+    if "://" in host:
+        return host
+    return (
+        f"http://{'127.0.0.1' * host.startswith(':')}{host}{'' if re.search(r':[0-9]+$', host) else ':11434'}"
+    )
 
 
 def read_generation(frame: Json, reply: Reply) -> None:
@@ -46,7 +58,7 @@ def read_compatible(frame: Json, reply: Reply) -> None:
 
 
 def look_up(metadata: Metadata, model: str) -> ModelFacts | None:
-    loaded = _entry(metadata.get("/api/ps"), model)
+    loaded = loaded_entry(metadata, model)
     # /api/show parses the model's file on every call, so it is asked once for each digest.
     facts = metadata.remember((model, name(loaded, "digest")), lambda: _shape(metadata, model))
     allocated, on_gpu = figure(loaded, "size"), figure(loaded, "size_vram")
@@ -90,7 +102,7 @@ def _shape(metadata: Metadata, model: str) -> ModelFacts | None:
     return gguf_facts.facts(child(shown, "model_info"), tensors) if tensors else None
 
 
-def _entry(listing: Json, model: str) -> Json:
+def loaded_entry(metadata: Metadata, model: str) -> Json:
     wanted = {model.lower(), f"{model.lower()}:latest"}
-    entries = children(listing, "models")
+    entries = children(metadata.get("/api/ps"), "models")
     return next((entry for entry in entries if (name(entry, "name") or "").lower() in wanted), {})

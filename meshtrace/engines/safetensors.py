@@ -17,10 +17,10 @@ class ModelFolderError(ValueError):
 
 
 def read_facts(folder: Path) -> ModelFacts:
-    config = _json_file(folder / "config.json")
+    config = json_file(folder / "config.json")
     index = folder / "model.safetensors.index.json"
     if index.is_file():  # A folder may hold the same weights twice, in shards and consolidated.
-        names = {Path(str(name)).name for name in child(_json_file(index), "weight_map").values()}
+        names = {Path(str(name)).name for name in child(json_file(index), "weight_map").values()}
         files = [folder / name for name in sorted(names)]
     else:
         files = sorted(folder.glob("model.safetensors")) or sorted(folder.glob("*.safetensors"))
@@ -40,7 +40,7 @@ def cached_snapshot(repository: str) -> Path | None:
         return None
 
 
-def _json_file(path: Path) -> Json:
+def json_file(path: Path) -> Json:
     if not path.is_file() or path.stat().st_size > _LARGEST_JSON_BYTES:
         raise ModelFolderError(f"{path} is missing or too large")
     value = parse(path.read_bytes())

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from meshtrace.export.measurements import server_of
-from meshtrace.records import NS_PER_S, Diagnosis, ModelCall, Report, Span
+from meshtrace.records import NS_PER_S, Assessment, Diagnosis, ModelCall, ModelFacts, Report, Span
 
 SCHEMA = 1
 _MOST_PAUSES = 32  # A token stream has one for each token. Beyond this, only their sum is kept.
@@ -56,7 +56,8 @@ def entry(report: Report, service: str, bundle: str | None) -> dict[str, Any]:
             for one in assessment.usage
         ],
         "spans": [
-            _span(span, root.start_ns, critical_ns[index]) for index, span in enumerate(timeline.spans)
+            _span(span, root.start_ns, critical_ns[index], assessment)
+            for index, span in enumerate(timeline.spans)
         ],
     }
     rare = {
@@ -84,7 +85,7 @@ def _diagnosis(diagnosis: Diagnosis) -> dict[str, Any]:
     }
 
 
-def _span(span: Span, origin_ns: int, critical_ns: int) -> dict[str, Any]:
+def _span(span: Span, origin_ns: int, critical_ns: int, assessment: Assessment) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "name": span.name,
         "kind": span.kind,
@@ -105,14 +106,17 @@ def _span(span: Span, origin_ns: int, critical_ns: int) -> dict[str, Any]:
         "error_type": span.error_type,
         "unfinished": span.unfinished or None,
         "size_bytes": span.size_bytes,
-        "call": span.call and _call(span.call),
+        "call": span.call and _call(span.call, assessment.facts.get(span.call.key)),
     }
     return fields | _present(rare)
 
 
-def _call(call: ModelCall) -> dict[str, Any]:
+def _call(call: ModelCall, facts: ModelFacts | None) -> dict[str, Any]:
     address, port = server_of(call.endpoint)  # Not the path: a gateway's prefix may hold a key.
     fields = {field: getattr(call, field) for field in _CALL_FIELDS}
+    if facts and facts.step_bytes:  # What one decode step reads.
+        kv_bytes = facts.kv_bytes((call.input_tokens or 0) + (call.output_tokens or 0) / 2) * call.sequences
+        fields |= {"weight_bytes": facts.step_bytes, "kv_bytes": round(kv_bytes)}
     return _present(fields | {"server": f"{address}:{port}" if address else None})
 
 

@@ -5,6 +5,7 @@ The SDK's batch processor and periodic reader would do, but they ignore timeouts
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import logging
 import random
@@ -32,6 +33,9 @@ class Shipper:
     def __init__(self, signal: Signal, target: OtlpTarget, work: Callable[[], bool]) -> None:
         # Imported now: the first export may come while the interpreter is shutting down.
         self._exporter_class = _exporter_class(signal, target)
+        if target.protocol != "grpc":  # It imports its HTTP library only when one is made.
+            with contextlib.suppress(Exception):
+                self._exporter_class().shutdown()
         _tame_exporters()
         self._exporter: Any = None  # Made late, so that a parent which only forks opens no connection.
         self._signal = signal
@@ -49,7 +53,7 @@ class Shipper:
             sent = bool(self._exporter.export(payload).name == "SUCCESS")
         except Exception:  # Some releases let a connection error through.
             sent = False
-        if not sent:
+        if not sent and not self._stopped:
             faults.warn_once(
                 f"otlp {self._signal}",
                 f"the OTLP endpoint did not take our {self._signal}; `meshtrace doctor` checks it. "

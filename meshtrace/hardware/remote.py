@@ -107,7 +107,7 @@ def _build(kind: type[Record], sent: Mapping[str, Any], **nested: Any) -> Record
     for one in fields(kind):
         value = sent.get(one.name)
         if one.name not in nested and value is not None:
-            is_text = str(one.type).startswith(("str", "Literal"))
+            is_text = str(one.type).startswith(("str", "Literal", "KvKind"))
             if not isinstance(value, str if is_text else int | float):
                 raise TypeError(one.name)
             plain[one.name] = value

@@ -5,6 +5,7 @@ Many get their attributes late, so what a span is gets asked only when it matter
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, Literal
@@ -41,6 +42,20 @@ _NAMES = {
 }
 
 
+def role_of(attributes: Mapping[str, Any]) -> Role | None:
+    found = (roles.get(str(attributes.get(key))) for key, roles in _ROLES.items())
+    return next(filter(None, found), None)
+
+
+def name_of(attributes: Mapping[str, Any], span_name: str) -> str:
+    named = (attributes.get(key) for key in _NAMES.get(role_of(attributes) or "", ()))
+    return str(next(filter(None, named), span_name))
+
+
+def generates(attributes: Mapping[str, Any]) -> bool:
+    return not any("embedding" in str(attributes.get(key)).lower() for key in _ROLES)
+
+
 class ForeignSpan:
     end_ns = 0
     failed = False
@@ -51,25 +66,30 @@ class ForeignSpan:
         self.context: trace.SpanContext = span.get_span_context()
         self.parent = parent
         self.start_ns = monotonic_ns()
+        self._span = weakref.ref(span)  # The span holds this note.
         self.refresh(span)
 
     def refresh(self, span: Any) -> None:
         self._name = str(span.name)
-        self._attributes: Mapping[str, Any] = span.attributes  # A live view.
+        self._last_seen: Mapping[str, Any] = span.attributes or {}
+
+    @property
+    def _attributes(self) -> Mapping[str, Any]:
+        if not self.end_ns and (span := self._span()) is not None:
+            self.refresh(span)
+        return self._last_seen
 
     @property
     def role(self) -> Role | None:
-        found = (roles.get(str(self._attributes.get(key))) for key, roles in _ROLES.items())
-        return next(filter(None, found), None)
+        return role_of(self._attributes)
 
     @property
     def name(self) -> str:
-        named = (self._attributes.get(key) for key in _NAMES.get(self.role or "", ()))
-        return str(next(filter(None, named), self._name))
+        return name_of(self._attributes, self._name)
 
     @property
     def generates(self) -> bool:
-        return not any("embedding" in str(self._attributes.get(key)).lower() for key in _ROLES)
+        return generates(self._attributes)
 
     @property
     def has_metrics(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from meshtrace.engines.frames import Frames
 from meshtrace.engines.question import Question, read_question
 from meshtrace.engines.reply import Reply
 from meshtrace.records import EMBEDDINGS, NS_PER_S, PULL, ModelCall, Outcome
@@ -81,7 +82,7 @@ def settle_wire(live: WireCall, memory: Memory, newest_runner: RunnerFinder) -> 
     by_token = frames.streamed and not (frames.first_token_is_tool_call and reply.engine == "ollama")
     seen = Observed(
         live.start_ns,
-        live.end_ns,
+        _end_at_the_engine(live, reply, frames),
         reply,
         question,
         frames.first_token_ns if by_token else None,
@@ -101,6 +102,13 @@ def settle_wire(live: WireCall, memory: Memory, newest_runner: RunnerFinder) -> 
     call = replace(call, reuse=known.compare_prompt(question.pieces))
     _learn(known, call, reply, question, live.end_ns)
     return Settled(call, layout, outcome, error_type, frames.first_text_ns if frames.streamed else None)
+
+
+def _end_at_the_engine(live: WireCall, reply: Reply, frames: Frames) -> int:
+    """A reply in one piece was whole when it arrived, however much later the app read it."""
+    arrived_ns = frames.last_token_ns if frames.count <= 1 else None
+    worked_s = sum(filter(None, (reply.load_s, reply.queue_s, reply.prefill_s, reply.decode_s)))
+    return arrived_ns if arrived_ns and worked_s * NS_PER_S <= arrived_ns - live.start_ns else live.end_ns
 
 
 def _outcome(live: WireCall, reply: Reply) -> tuple[Outcome, str | None]:

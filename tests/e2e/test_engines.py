@@ -128,10 +128,13 @@ def test_a_prompt_that_ollama_cut(ollama, traced):
 
 
 def test_embeddings_are_retrieval(traced):
-    with real_engines.llama_server("--embeddings", "--pooling", "mean") as server, meshtrace.request():
-        with meshtrace.prompt_prep():
-            for path in ("/v1/embeddings", "/embedding"):
-                http(server.url + path, {"model": "smol", "input": "savings"})
+    with (
+        real_engines.llama_server("--embeddings", "--pooling", "mean") as server,
+        meshtrace.request(),
+        meshtrace.prompt_prep(),
+    ):
+        for path in ("/v1/embeddings", "/embedding"):
+            http(server.url + path, {"model": "smol", "input": "savings"})
     entry = traced.one()
     assert entry["phases_s"].keys() == {"prompt_prep", "other"}
     assert [span.get("outcome") for span in calls(entry)] == [None, None]

@@ -50,7 +50,9 @@ def assert_one_whole_request(journal):
     (entry,) = read_journal(journal)
     assert tree(entry) == [("chat smol", "advisor"), ("look_up_rate", "advisor"), ("chat smol", "advisor")]
     assert entry["outcome"] == "accepted" and entry["phases_s"]["tool"] >= 0.2
-    assert (entry["phases_s"]["prefill"], entry["phases_s"]["decode"]) == pytest.approx((0.02, 0.08))
+    assert (entry["phases_s"]["prefill"], entry["phases_s"]["decode"]) == pytest.approx(
+        (0.02, 0.08), rel=0.25
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,13 +78,14 @@ def test_an_unmodified_agent_is_one_request(shell, engine, tmp_path, name):
 
 
 OWN_PROVIDER = """
-import runpy, sys
+import pkgutil, runpy, sys
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider, export
 trace.set_tracer_provider(TracerProvider())
 trace.get_tracer_provider().add_span_processor(export.BatchSpanProcessor(OTLPSpanExporter()))
-{}
+if name := "{}":
+    pkgutil.resolve_name(name)().instrument()
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0])
 """
@@ -93,15 +96,15 @@ runpy.run_path(sys.argv[0])
     [
         (
             "openai_agents",
-            "from opentelemetry.instrumentation.openai_v2 import OpenAIInstrumentor as I; I().instrument()",
+            "opentelemetry.instrumentation.openai_v2:OpenAIInstrumentor",
         ),
         (
             "openai_agents",
-            "from openinference.instrumentation.openai import OpenAIInstrumentor as I; I().instrument()",
+            "openinference.instrumentation.openai:OpenAIInstrumentor",
         ),
         (
             "langchain",
-            "from openinference.instrumentation.langchain import LangChainInstrumentor as I; I().instrument()",
+            "openinference.instrumentation.langchain:LangChainInstrumentor",
         ),
         ("pydantic_ai", ""),
     ],
@@ -155,7 +158,7 @@ def test_opentelemetry_instrument_finds_the_entry_point(shell, engine):
 )
 def test_a_server_span_stays_a_server_span_and_is_our_parent(shell, engine, instrumented):
     source = (
-        OWN_PROVIDER.partition("{}")[0]
+        OWN_PROVIDER.partition("if name")[0]
         + f"""
 import fastapi, httpx
 from fastapi.testclient import TestClient

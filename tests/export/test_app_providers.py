@@ -54,7 +54,11 @@ class App:
         spans = self.spans()
         assert len({span.context.trace_id for span in spans}) == 1
         names = {span.context.span_id: span.name for span in spans}
-        return sorted((span.name, span.parent and names[span.parent.span_id]) for span in spans)
+        return sorted(
+            (span.name, span.parent and names[span.parent.span_id])
+            for span in spans
+            if span.name != "advisor"
+        )
 
     def metric_names(self):
         (resource,) = self.reader.get_metrics_data().resource_metrics
@@ -99,7 +103,7 @@ def test_another_instrumentation_s_agent_becomes_one_request(app, traced, engine
     entry = traced.one()
     assert (entry["name"], tree(entry)) == ("advisor", [("rates", "advisor"), ("chat smol", "rates")])
     assert 0.02 <= entry["phases_s"]["tool"] <= entry["duration_s"] - 0.05
-    assert [pair for pair in app.parents() if pair[0] not in ("advisor", "engine_queue")] == [
+    assert [pair for pair in app.parents() if pair[0] != "engine_queue"] == [
         ("decode", "their call"),
         ("prefill", "their call"),
         ("their call", "their tool"),

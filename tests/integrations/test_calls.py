@@ -196,6 +196,17 @@ def test_a_slow_consumer_s_time_is_not_decode(engine, traced, library):
     assert entry["phases_s"].get("decode", 0) <= 0.04
 
 
+def test_a_whole_reply_that_is_read_late_keeps_its_phases(engine, traced):
+    with (
+        meshtrace.request(),
+        httpx.stream("POST", f"{engine.url}/v1/chat/completions", json=BODY, verify=False) as response,
+    ):
+        time.sleep(0.3)
+        response.read()
+    phases = traced.one()["phases_s"]
+    assert (phases["prefill"], phases["decode"]) == pytest.approx((0.01, 0.04)) and phases["other"] >= 0.3
+
+
 def test_a_model_call_in_a_tool_is_not_tool_time(engine, traced):
     with meshtrace.request("agent"), meshtrace.tool("summarise"):
         http(f"{engine.url}/api/chat", BODY)

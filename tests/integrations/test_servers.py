@@ -77,7 +77,7 @@ def test_a_gateway_s_stamp_is_admission(client, traced, stamp):
     assert 2.99 <= entry["phases_s"]["admission"] <= time.time() - began
 
 
-@pytest.mark.parametrize("stamp", ["soon", "t=nan", "0", "-1", "1e400", str(time.time() + 3600)])
+@pytest.mark.parametrize("stamp", ["soon", "t=nan", "0", "-1", "1e400", "t=9999999999"])
 def test_a_stamp_that_cannot_be_right_is_ignored(client, traced, stamp):
     client.get("/v2/ask/tax", headers={"X-Request-Start": stamp})
     assert "admission" not in traced.one()["phases_s"]

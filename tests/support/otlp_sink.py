@@ -84,6 +84,7 @@ class OtlpSink:
                 pass
 
         server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
+        server.socket.listen(128)
         server.handle_error = lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         self.stop = lambda: (server.shutdown(), server.socket.close())

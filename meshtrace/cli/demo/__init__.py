@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import tempfile
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="Ollama, llama-server or 'transformers'; default: an engine on this host, else transformers",
     )
     parser.add_argument("--model", help=f"default: the engine's smallest, or {models.DEFAULT_MODEL}")
+    parser.add_argument("--repeat", action="store_true", help="go on until interrupted, to fill a dashboard")
     parser.add_argument("--journal", metavar="FILE", help="also append the requests to this journal")
 
 
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             with journal.open("rb") as lines:
                 lines.seek(0, 2)
-                for title, load in advisor.loads():
+                for title, load in (itertools.cycle if arguments.repeat else iter)(advisor.loads()):
                     _show(console, title, load, lines)
         finally:
             lifecycle.shutdown()

@@ -1,0 +1,21 @@
+"""What tracing costs, as ratios within one run. It needs an idle machine."""
+
+import argparse
+
+from benchmarks.overhead import peers, small
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--rounds", type=int, default=30)
+parser.add_argument("--only", choices=("peers", "markers", "idle", "import", "engine"), action="append")
+arguments = parser.parse_args()
+parts = {
+    "peers": lambda: peers.compare(arguments.rounds),
+    "markers": small.markers,
+    "idle": small.idle,
+    "import": small.importing,
+    "engine": small.real_engine,
+}
+results = [result for name in arguments.only or parts for result in parts[name]()]
+print("\n| Measure | Result | Target | |\n|---|---|---|---|")
+for measure, result, target in results:
+    print(f"| {measure} | {result:.2f} | ≤ {target} | {'met' if result <= target else 'missed'} |")

@@ -1,0 +1,139 @@
+"""meshtrace and five other tracers: the same client, the same canned engine, export to a local OTLP sink."""
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+
+from tests.support.otlp_sink import OtlpSink
+from tests.support.real_engines import CACHE
+from tests.support.traced import ROOT
+
+TRACERS = {
+    "none": ("No tracing", []),
+    "meshtrace": ("meshtrace", ["--editable", str(ROOT)]),
+    "official": ("OpenTelemetry OpenAI", ["opentelemetry-instrumentation-openai-v2"]),
+    "openinference": ("OpenInference", ["openinference-instrumentation-openai"]),
+    "openllmetry": ("OpenLLMetry", ["opentelemetry-instrumentation-openai"]),
+    "openlit": ("OpenLIT", ["openlit"]),
+    "logfire": ("Logfire", ["logfire"]),
+}
+FEW, MANY = 2, 200
+REQUESTS = {FEW: 20, MANY: 8}  # In one round.
+_THINKING_S = 0.004
+
+
+class _Engine(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        chunks = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["max_tokens"]
+        common = {"id": "1", "object": "chat.completion.chunk", "created": 1, "model": "canned"}
+        token = common | {"choices": [{"index": 0, "delta": {"role": "assistant", "content": " word"}}]}
+        last = common | {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
+        last["usage"] = {"prompt_tokens": 300, "completion_tokens": chunks, "total_tokens": 300 + chunks}
+        last["timings"] = {"prompt_n": 300, "prompt_ms": 1, "predicted_n": chunks, "predicted_ms": 3}
+        events = [f"data: {text}\n\n".encode() for text in (json.dumps(token), json.dumps(last), "[DONE]")]
+        token_frame, *ending = (b"%x\r\n%s\r\n" % (len(event), event) for event in events)
+        time.sleep(_THINKING_S)
+        head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+        self.wfile.write(head + token_frame * chunks + b"".join(ending) + b"0\r\n\r\n")
+
+    def log_message(self, *_):
+        pass
+
+
+def _environment(name):
+    python = CACHE / "peers" / name / "bin" / "python"
+    uv = [sys.executable, "-m", "uv", "--quiet"]
+    if not python.exists():
+        subprocess.run([*uv, "venv", "--python", sys.executable, python.parents[1]], check=True)
+    client = f"openai=={importlib.metadata.version('openai')}"
+    common = ["openai", "httpx", "opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"]
+    with tempfile.NamedTemporaryFile("w") as same_client:  # Whatever a peer would prefer.
+        print(client, file=same_client, flush=True)
+        install = ["pip", "install", "--python", python, "--override", same_client.name]
+        subprocess.run([*uv, *install, *common, *TRACERS[name][1]], check=True)
+    return python
+
+
+def _version(name):
+    package = "meshtrace" if name == "meshtrace" else TRACERS[name][1][0]
+    folder = next((CACHE / "peers" / name).glob("lib/*/site-packages"))
+    return next(importlib.metadata.distributions(name=package, path=[str(folder)])).version
+
+
+def _round(process, chunks):
+    print(json.dumps([chunks, REQUESTS[chunks]]), file=process.stdin, flush=True)
+    return next(json.loads(line[6:]) for line in process.stdout if line.startswith("round "))
+
+
+def _rounds(count):
+    """Each tracer's rounds: seconds in the caller and of CPU, at few chunks and then at many."""
+    with contextlib.ExitStack() as stack:
+        engine = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), _Engine))
+        engine.handle_error = lambda *_: None
+        Thread(target=engine.serve_forever, daemon=True).start()
+        folder, processes, sinks = stack.enter_context(tempfile.TemporaryDirectory()), {}, {}
+        for name in TRACERS:
+            sinks[name] = stack.enter_context(OtlpSink())
+            command = [
+                _environment(name),
+                Path(__file__).with_name("subject.py"),
+                name,
+                f"http://127.0.0.1:{engine.server_port}",
+            ]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            processes[name] = stack.enter_context(
+                subprocess.Popen(command, env=os.environ | sinks[name].env, cwd=folder, **pipes)
+            )
+            _round(processes[name], FEW)
+            if name != "none" and len(sinks[name].spans()) < 6 * REQUESTS[FEW]:
+                raise RuntimeError(f"{name} did not export a span for each request, call and tool")
+        rounds, order = {name: [] for name in TRACERS}, random.Random(1)
+        for _ in range(count):  # Interleaved, so that a drift of the machine falls on all alike.
+            for name in order.sample(list(TRACERS), len(TRACERS)):
+                rounds[name].append([*_round(processes[name], FEW), *_round(processes[name], MANY)])
+        return rounds
+
+
+def compare(count):
+    rounds = _rounds(count)
+    print(f"\nAdded to a request of 3 streamed calls and 2 tools: median (quartiles) of {count} rounds\n")
+    print("| Tracer | CPU for a chunk, µs | Caller's latency, ms | CPU at 200 chunks a call, ms |")
+    print("|---|---|---|---|")
+    medians = {}
+    for name in list(TRACERS)[1:]:
+        added = [
+            [own - base for own, base in zip(*pair, strict=True)]
+            for pair in zip(rounds[name], rounds["none"], strict=True)
+        ]
+        columns = (
+            [(many_cpu - few_cpu) / (3 * (MANY - FEW)) * 1e6 for _, few_cpu, _, many_cpu in added],
+            [figures[0] * 1e3 for figures in added],
+            [figures[3] * 1e3 for figures in added],
+        )
+        quartiles = [statistics.quantiles(column, n=4) for column in columns]
+        medians[name] = [middle for _, middle, _ in quartiles]
+        cells = " | ".join(f"{middle:.2f} ({low:.2f} to {high:.2f})" for low, middle, high in quartiles)
+        print(f"| {TRACERS[name][0]} {_version(name)} | {cells} |")
+    untraced = [statistics.median(figures[column] for figures in rounds["none"]) * 1e3 for column in (0, 3)]
+    print(
+        f"\nWith no tracing: {untraced[0]:.1f} ms in the caller; {untraced[1]:.1f} ms of CPU at 200 chunks."
+    )
+
+    ours = medians.pop("meshtrace")
+    best = [min(column) for column in zip(*medians.values(), strict=True)]
+    yield "Added for a streamed chunk, over the best peer's", ours[0] / best[0], 0.25
+    yield "Added to the caller for a request, over the best peer's", ours[1] / best[1], 0.5
+    yield "Total CPU for a request, over the best peer's", ours[2] / best[2], 1

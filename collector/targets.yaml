@@ -1,0 +1,2 @@
+# What Prometheus scrapes, for example: [{targets: ["advisor:9464"]}]
+[]

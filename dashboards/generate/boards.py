@@ -1,0 +1,272 @@
+"""The three dashboards."""
+
+from dashboards.generate.panels import against_ceiling, bars, board, figure, over_time
+from dashboards.generate.queries import grown
+
+_SERVICE = 'service_name=~"$service"'
+_AGENT = f'{_SERVICE}, agent=~"$agent"'
+_ACCEPTED = f'{_AGENT}, outcome="accepted"'
+_STEP, _RANGE = "$__rate_interval", "$__range"
+_DURATION = "meshtrace_request_duration_seconds"
+_VERDICT = "{{phase}}, {{domain}}: {{cause}}"
+
+
+def _count(series, window, by):
+    return f"sum by ({by}) {grown(series, window)}"
+
+
+def _rate(series, selector, by):
+    return f"sum by ({by}) (rate({series}{{{selector}}}[{_STEP}]))"
+
+
+def _quantile(share, histogram, selector, by="le"):
+    return f"histogram_quantile({share}, {_rate(f'{histogram}_bucket', selector, by)})"
+
+
+def what_is_slow(objective_s):
+    requests, seconds = (f"meshtrace_bottleneck_{unit}_total{{{_AGENT}}}" for unit in ("requests", "seconds"))
+    verdict = "phase, domain, cause"
+    attempts = f"sum {grown(f'meshtrace_requests_total{{{_AGENT}}}', _RANGE)}"
+    accepted = f"sum {grown(f'meshtrace_requests_total{{{_ACCEPTED}}}', _RANGE)}"
+    lost_now = _count(seconds, "10m", verdict)
+    per_request = f"sum(rate({_DURATION}_count{{{_AGENT}}}[{_STEP}]))"
+    rows = [
+        [
+            figure(
+                "The verdict now",
+                "The verdict that cost most seconds in the last 10 minutes, with its share of them.",
+                "percentunit",
+                _VERDICT,
+                f"topk(1, {lost_now} > 0) / scalar(sum({lost_now}))",
+            ),
+            figure(
+                "Attempts",
+                "In the time range, whatever their outcome.",
+                "short",
+                "attempts",
+                f"round({attempts})",
+            ),
+            figure(
+                "Accepted",
+                "The share of those attempts.",
+                "percentunit",
+                "accepted",
+                f"({accepted} or vector(0)) / ({attempts} > 0)",
+            ),
+        ],
+        [
+            over_time(
+                "The verdict over time",
+                "The share of requests with each verdict. Every request has one, so decode alone is no fault.",
+                "percentunit",
+                {
+                    _VERDICT: f"({_count(requests, _STEP, verdict)} > 0) / scalar(sum {grown(requests, _STEP)})"
+                },
+                stacked=True,
+            ).max(1),
+            over_time(
+                "Time by phase",
+                "The mean request. Phases count along the critical path, so they add up to its wall time.",
+                "s",
+                {
+                    "{{phase}}": f"{_rate('meshtrace_phase_duration_seconds_sum', _AGENT, 'phase')} / scalar({per_request} > 0)"
+                },
+                stacked=True,
+            ),
+        ],
+        [
+            over_time(
+                "Latency: all attempts beside accepted",
+                f"Fast refusals pull only the first down. The objective is {objective_s:g} s. A dot opens its trace, if that was kept.",
+                "s",
+                {
+                    f"p{percent} {name}": _quantile(percent / 100, _DURATION, selector)
+                    for percent in (95, 50)
+                    for name, selector in (("all attempts", _AGENT), ("accepted", _ACCEPTED))
+                },
+                exemplars=True,
+            ),
+            over_time(
+                "First useful content",
+                "Until a person could use something. A fragment of JSON does not count.",
+                "s",
+                {
+                    f"p{percent}": _quantile(percent / 100, "meshtrace_first_useful_seconds", _AGENT)
+                    for percent in (95, 50)
+                },
+                exemplars=True,
+            ),
+        ],
+        [
+            bars(
+                "Seconds by verdict",
+                "Time in the binding phase, over the time range. Fix the longest first.",
+                "s",
+                _VERDICT,
+                f"sort_desc({_count(seconds, _RANGE, verdict)} > 0)",
+            ),
+            bars(
+                "Warnings",
+                "Requests with each, over the time range.",
+                "short",
+                "{{warning}}",
+                f"round({_count(f'meshtrace_warnings_total{{{_AGENT}}}', _RANGE, 'warning')})",
+            ),
+        ],
+        [
+            over_time(
+                "Outcomes",
+                "Attempts a minute.",
+                "reqpm",
+                {"{{outcome}}": f"60 * {_rate('meshtrace_requests_total', _AGENT, 'outcome')}"},
+                stacked=True,
+            ),
+            over_time(
+                "Tools",
+                "p95 of a call, for the whole service.",
+                "s",
+                {"{{tool}}": _quantile(0.95, "meshtrace_tool_duration_seconds", _SERVICE, "le, tool")},
+                exemplars=True,
+            ),
+            over_time(
+                "What meshtrace dropped",
+                "Empty while all is well.",
+                "short",
+                {"{{reason}}": _count(f"meshtrace_dropped_total{{{_SERVICE}}}", _STEP, "reason")},
+            ),
+        ],
+    ]
+    return board("What is slow", "meshtrace-slow", rows)
+
+
+def four_domains():
+    def gauge(series, domain, labels):
+        return f'max by (instance, device{labels}) (meshtrace_{series}{{{_SERVICE}, domain="{domain}"}})'
+
+    where = "{{instance}} {{device}}"
+
+    def bandwidth(title, domain, description):
+        used = {
+            f"{where} {{{{direction}}}} ({{{{source}}}})": gauge(
+                "bandwidth_bytes_per_second", domain, ", direction, source"
+            )
+        }
+        ceiling = {
+            f"{where} ceiling ({{{{source}}}})": gauge(
+                "bandwidth_ceiling_bytes_per_second", domain, ", source"
+            )
+        }
+        return against_ceiling(
+            title,
+            f"{description} Solid is measured; dashed is derived from the latest decode.",
+            "Bps",
+            used,
+            ceiling,
+        )
+
+    def memory(title, domain):
+        used, limit = (
+            {f"{where} {kind}": gauge(f"memory_{kind}_bytes", domain, "")} for kind in ("used", "limit")
+        )
+        return against_ceiling(
+            title, "In a container, the limit is the container's.", "decbytes", used, limit
+        )
+
+    bound = _rate("meshtrace_bottleneck_seconds_total", _AGENT, "domain")
+    rows = [
+        [
+            over_time(
+                "Which domain binds",
+                "The share of the time in binding phases.",
+                "percentunit",
+                {"{{domain}}": f"{bound} / scalar(sum({bound}) > 0)"},
+                stacked=True,
+            ).max(1)
+        ],
+        [
+            bandwidth("HBM", "hbm", "Good kernels reach 55 to 85% of the specification."),
+            bandwidth(
+                "PCIe",
+                "pcie",
+                "Steady traffic into the GPU during decode means that weights are not resident. A virtualised link is full far below its rating.",
+            ),
+        ],
+        [
+            bandwidth("DRAM", "dram", "The ceiling comes from `meshtrace calibrate`."),
+            bandwidth("Network", "network", "Without loopback. Many virtual cards state no speed."),
+        ],
+        [memory("GPU memory", "hbm"), memory("RAM", "dram")],
+    ]
+    return board("Four domains", "meshtrace-domains", rows)
+
+
+def releases():
+    # An instance that has just changed bundle has two of these for a while, and a join needs one.
+    bundles = f'topk by (job, instance) (1, max by (job, instance, bundle) (timestamp(meshtrace_info{{{_SERVICE}, bundle!=""}}))) ^ 0'
+
+    def rate(series, selector, by="bundle"):
+        return f"sum by ({by}) (rate({series}{{{selector}}}[5m]) * on (job, instance) group_left (bundle) ({bundles}))"
+
+    def in_range(*arguments):
+        return f"sum_over_time(({rate(*arguments)})[{_RANGE}:1m])"
+
+    def p95(histogram, selector):
+        return f"histogram_quantile(0.95, {in_range(f'{histogram}_bucket', selector, 'bundle, le')})"
+
+    attempts = in_range("meshtrace_requests_total", _AGENT)
+    accepted = in_range("meshtrace_requests_total", _ACCEPTED)
+    name, each = "{{bundle}}", f"on (bundle) group_left () ({attempts} > 0)"
+    rows = [
+        [
+            bars(
+                "Attempts",
+                "About how many each bundle served. Name a bundle with MESHTRACE_BUNDLE.",
+                "short",
+                name,
+                f"round(60 * {attempts})",
+            ),
+            bars(
+                "Accepted",
+                "A bundle that refuses more may only look faster.",
+                "percentunit",
+                name,
+                f"({accepted} or 0 * {attempts}) / ({attempts} > 0)",
+            ).max(1),
+        ],
+        [
+            bars("p95, all attempts", "Over the time range.", "s", name, p95(_DURATION, _AGENT)),
+            bars("p95, accepted", "Over the time range.", "s", name, p95(_DURATION, _ACCEPTED)),
+            bars(
+                "p95, first useful content",
+                "Over the time range.",
+                "s",
+                name,
+                p95("meshtrace_first_useful_seconds", _AGENT),
+            ),
+        ],
+        [
+            bars(
+                "Time by phase",
+                "The mean request. `meshtrace compare` adds confidence intervals.",
+                "s",
+                "{{phase}}, {{bundle}}",
+                f"{in_range('meshtrace_phase_duration_seconds_sum', _AGENT, 'phase, bundle')} / {each}",
+            ).height(12),
+            bars(
+                "Verdicts",
+                "The share of each bundle's requests.",
+                "percentunit",
+                "{{cause}}, {{bundle}}",
+                f"({in_range('meshtrace_bottleneck_requests_total', _AGENT, 'cause, bundle')} > 0) / {each}",
+            ).height(12),
+        ],
+        [
+            over_time(
+                "p95 over time",
+                "All attempts.",
+                "s",
+                {name: f"histogram_quantile(0.95, {rate(f'{_DURATION}_bucket', _AGENT, 'bundle, le')})"},
+            )
+        ],
+    ]
+    return board("Releases", "meshtrace-releases", rows)

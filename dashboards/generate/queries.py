@@ -1,0 +1,36 @@
+"""PromQL that the alerts and the dashboards share."""
+
+AGENT = "service_name, agent"
+
+
+def grown(series, window, *, cautious=False):
+    """How much each counter grew. `increase` misses the first count of a new series, which a rare cause is."""
+    born = _new(series, window)
+    if cautious:  # A process that Prometheus has only just met may bring weeks of counts with it.
+        born = f"{born} unless on (job, instance) ({_new('meshtrace_info', window)})"
+    return f"(({born}) or increase({series}[{window}]))"
+
+
+def count(series, window, by=AGENT):
+    """For alerts."""
+    return f"sum by ({by}) {grown(series, window, cautious=True)}"
+
+
+def slow_count(objective_s, window, selector=""):
+    # A bound is spelt "10" or "10.0", by route and by the version of Prometheus.
+    bound = f"{objective_s:g}".replace(".", "[.]") + ("([.]0)?" if objective_s == int(objective_s) else "")
+    labels = ", ".join(filter(None, (selector, f'le=~"{bound}"')))
+    within = count(f"meshtrace_request_duration_seconds_bucket{{{labels}}}", window)
+    return f"({timed_count(window, selector)} - {within})"
+
+
+def timed_count(window, selector=""):
+    return count(f"meshtrace_request_duration_seconds_count{{{selector}}}".removesuffix("{}"), window)
+
+
+def slow_share(objective_s, window, selector=""):
+    return f"{slow_count(objective_s, window, selector)} / ({timed_count(window, selector)} > 0)"
+
+
+def _new(series, window):
+    return f"last_over_time({series}[{window}]) unless last_over_time({series}[10m] offset {window})"

@@ -1,0 +1,98 @@
+"""The alerts as Prometheus rules, as Grafana-managed rules, and as the runbook."""
+
+import re
+from urllib.parse import quote
+
+from grafana_foundation_sdk.builders import alerting, expr, prometheus
+from grafana_foundation_sdk.models.alerting import RelativeTimeRange
+
+from dashboards.generate.sdk import plain
+
+_REFERENCES = "ABCDEF"
+_CONDITION = "FIRE"
+_SERVICE = "{{ .Labels.service_name | urlquery }}"
+
+
+def _annotations(alert, value, site):
+    """With `.Labels`, never `$labels`: some versions of Grafana expand `$NAME` here, and others do not."""
+    decimals = 1 if "VALUE s" in alert.evidence or "VALUE%" in alert.evidence else 0
+    annotations = {
+        "summary": alert.summary,
+        "description": alert.evidence.replace("VALUE", f'{{{{ printf "%.{decimals}f" {value} }}}}'),
+        "lever": alert.lever,
+        "runbook_url": f"{site.runbook_url}#meshtrace{alert.name.lower()}",
+        "dashboard_url": f"{site.grafana_url}/d/meshtrace-slow?var-service={_SERVICE}",
+    }
+    if alert.trace_tags:
+        annotations["traces_url"] = (
+            f"{site.jaeger_url}/search?service={_SERVICE}&tags={quote(alert.trace_tags)}"
+        )
+    return annotations
+
+
+def for_prometheus(alerts, site):
+    def rule(alert):
+        first, *rest = alert.conditions
+        terms = [
+            f"({first.query}) {first.test}",
+            *(f"and on ({one.labels}) (({one.query}) {one.test})" for one in rest),
+        ]
+        return {
+            "alert": f"Meshtrace{alert.name}",
+            "expr": "\n".join(terms),
+            "for": alert.pending,
+            "labels": {"severity": alert.severity},
+            "annotations": _annotations(alert, ".Value", site),
+        }
+
+    return {"groups": [{"name": "meshtrace", "rules": list(map(rule, alerts))}]}
+
+
+def for_grafana(alerts, site):
+    def query(reference, datasource_uid, model):
+        step = alerting.Query(reference).datasource_uid(datasource_uid).model(model.ref_id(reference))
+        return step.relative_time_range(RelativeTimeRange(600, 0))
+
+    def rule(alert):
+        named = list(zip(_REFERENCES, alert.conditions, strict=False))
+        steps = [
+            query(name, site.datasource_uid, prometheus.Dataquery().expr(one.query).instant())
+            for name, one in named
+        ]
+        # A query's model is taken as it stands, so `$A` is safe there.
+        test = expr.TypeMath().expression(" && ".join(f"${name} {one.test}" for name, one in named))
+        built = (
+            alerting.Rule(f"Meshtrace{alert.name}")
+            .uid("meshtrace" + re.sub("[A-Z]", lambda capital: f"-{capital[0].lower()}", alert.name))
+            .queries([*steps, query(_CONDITION, "__expr__", test)])
+            .condition(_CONDITION)
+            .for_val(alert.pending)
+            .no_data_state("OK")  # No series means no such verdict. MeshtraceSilent covers a lost service.
+            .exec_err_state("Error")
+            .labels({"severity": alert.severity})
+            .annotations(_annotations(alert, ".Values.A.Value", site))
+        )
+        # The SDK writes the HTTP API's form. In a file, the group holds these.
+        return {
+            key: value
+            for key, value in plain(built).items()
+            if key not in ("folderUID", "orgID", "ruleGroup")
+        }
+
+    group = {
+        "orgId": 1,
+        "name": "meshtrace",
+        "folder": "meshtrace",
+        "interval": "1m",
+        "rules": list(map(rule, alerts)),
+    }
+    return {"apiVersion": 1, "groups": [group]}
+
+
+def runbook(alerts):
+    lines = ["# Runbook", "", "Written by `make generate` from `dashboards/generate/alerts.py`."]
+    for alert in alerts:
+        lines += ["", f"## Meshtrace{alert.name}", ""]
+        lines += [f"- **Fires** ({alert.severity}, after {alert.pending}): {alert.fires_when}."]
+        lines += [f"- **Look:** {alert.check}", f"- **Do:** {alert.lever}"]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,1175 @@
+# Written by `make generate`. Change dashboards/generate instead.
+apiVersion: 1
+groups:
+- orgId: 1
+  name: meshtrace
+  folder: meshtrace
+  interval: 1m
+  rules:
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Limit admission and reserve a slot for short work. A longer queue will not help.
+      runbook_url: docs/runbook.md#meshtraceoverload
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests wait in {{ .Labels.phase }}, there is more work than slots'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22overload%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="overload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceOverload
+    uid: meshtrace-overload
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Run fewer or shorter sequences at once, or quantise the KV cache. More slots will make it worse.
+      runbook_url: docs/runbook.md#meshtracekvpreemption
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is bound by HBM, the engine evicts sequences'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22kv_preemption%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceKvPreemption
+    uid: meshtrace-kv-preemption
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Make the weights fit on the GPU. Nothing else will help until they do.
+      runbook_url: docs/runbook.md#meshtraceweightsnotresident
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is bound by PCIe, weights are not resident'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22weights_not_resident%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceWeightsNotResident
+    uid: meshtrace-weights-not-resident
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Make the model fit, with fewer bits or a shorter context. A faster GPU of the same size will not help.
+      runbook_url: docs/runbook.md#meshtracepartialoffload
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is bound by DRAM, some layers run on the CPU'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22partial_offload%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtracePartialOffload
+    uid: meshtrace-partial-offload
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Fix the GPU's power limit or cooling. Tuning the model will not help until then.
+      runbook_url: docs/runbook.md#meshtracegputhrottled
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, the GPU is throttled'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22gpu_throttled%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceGpuThrottled
+    uid: meshtrace-gpu-throttled
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Move the neighbour, or run no more threads than the engine gets cores. Faster memory will not help.
+      runbook_url: docs/runbook.md#meshtracecpucontention
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, the engine waits for a core'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cpu_contention%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceCpuContention
+    uid: meshtrace-cpu-contention
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Raise the container's CPU limit, or run fewer threads.
+      runbook_url: docs/runbook.md#meshtracecpuquota
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, the engine is held to its CPU limit'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cpu_quota%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceCpuQuota
+    uid: meshtrace-cpu-quota
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Give the engine more RAM, or use a smaller model. More cores will not help.
+      runbook_url: docs/runbook.md#meshtracepaging
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, weights are read back from disk'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22paging%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="paging"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="paging"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="paging"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="paging"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="paging"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="paging"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtracePaging
+    uid: meshtrace-paging
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Use one context size for every call, and make room for each model. A longer keep-alive will not help.
+      runbook_url: docs/runbook.md#meshtracereloads
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: the model is loaded again and again'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22reload%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="reload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceReloads
+    uid: meshtrace-reloads
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: 'Keep the model loaded (Ollama: keep_alive=-1).'
+      runbook_url: docs/runbook.md#meshtracecoldloads
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests find the model unloaded'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cold_load%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceColdLoads
+    uid: meshtrace-cold-loads
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Keep the prompt's prefix stable, with times, ids and fresh context last.
+      runbook_url: docs/runbook.md#meshtracecachemisses
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: prefill evaluates the same prompt text again'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22prefix_cache_miss%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceCacheMisses
+    uid: meshtrace-cache-misses
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Speed up or cache that tool. A faster model or GPU will not help.
+      runbook_url: docs/runbook.md#meshtraceslowtool
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: a tool makes requests miss the latency objective'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22slow_tool%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) > 0)
+        instant: true
+        range: false
+        refId: D
+      refId: D
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3 && $D > 0.01
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceSlowTool
+    uid: meshtrace-slow-tool
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Cache the tool's result within a request.
+      runbook_url: docs/runbook.md#meshtraceredundantcalls
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: a tool is called again with the same arguments'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22redundant_calls%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceRedundantCalls
+    uid: meshtrace-redundant-calls
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: It bound {{ printf "%.1f" .Values.A.Value }}% of the last 30 minutes' requests, and under 20% in the 6 hours before.
+      lever: 'Find what changed: the Releases dashboard sets bundle against bundle.'
+      runbook_url: docs/runbook.md#meshtracebindingphasechanged
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} now binds most requests'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * sum by (service_name, agent, phase) ((last_over_time(meshtrace_bottleneck_requests_total[30m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_bottleneck_requests_total[30m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[30m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_bottleneck_requests_total[30m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase) ((last_over_time(meshtrace_bottleneck_requests_total[30m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_bottleneck_requests_total[30m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: (sum by (service_name, agent, phase) (increase(meshtrace_bottleneck_requests_total[6h] offset 30m)) / on (service_name, agent) group_left () (sum by (service_name, agent) (increase(meshtrace_bottleneck_requests_total[6h] offset 30m)) > 0)) or 0 * sum by (service_name, agent, phase) ((last_over_time(meshtrace_bottleneck_requests_total[30m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_bottleneck_requests_total[30m]))
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent) (increase(meshtrace_bottleneck_requests_total[6h] offset 30m)) or 0 * sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[30m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_bottleneck_requests_total[30m]))
+        instant: true
+        range: false
+        refId: D
+      refId: D
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 60 && $B >= 20 && $C < 0.2 && $D >= 20
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 5m
+    labels:
+      severity: info
+    noDataState: OK
+    title: MeshtraceBindingPhaseChanged
+    uid: meshtrace-binding-phase-changed
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: '{{ printf "%.0f" .Values.A.Value }} requests had this warning in the last 10 minutes.'
+      lever: Free memory, or shorten the context, before the next longer prompt no longer fits.
+      runbook_url: docs/runbook.md#meshtracehbmnearlyfull
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: the GPU''s memory is nearly full'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent) ((last_over_time(meshtrace_warnings_total{warning="hbm_nearly_full"}[10m]) unless last_over_time(meshtrace_warnings_total{warning="hbm_nearly_full"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_warnings_total{warning="hbm_nearly_full"}[10m]))
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceHbmNearlyFull
+    uid: meshtrace-hbm-nearly-full
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: '{{ printf "%.0f" .Values.A.Value }} requests had this warning in the last 10 minutes.'
+      lever: Raise num_ctx, or send less.
+      runbook_url: docs/runbook.md#meshtracepromptstruncated
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: the engine silently cuts prompts'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent) ((last_over_time(meshtrace_warnings_total{warning="prompt_truncated"}[10m]) unless last_over_time(meshtrace_warnings_total{warning="prompt_truncated"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_warnings_total{warning="prompt_truncated"}[10m]))
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtracePromptsTruncated
+    uid: meshtrace-prompts-truncated
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: '{{ printf "%.1f" .Values.A.Value }}% of the requests in the last 1h did. The objective allows 1%.'
+      lever: Open What is slow, and act on the cause that costs most seconds.
+      runbook_url: docs/runbook.md#meshtracelatencyburnsfast
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: too many requests take over 10 s'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[1h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_request_duration_seconds_count[1h])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[1h]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[1h]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[1h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_request_duration_seconds_count[1h])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[5m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 5m) unless on (job, instance) (last_over_time(meshtrace_info[5m]) unless last_over_time(meshtrace_info[10m] offset 5m))) or increase(meshtrace_request_duration_seconds_count[5m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[5m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 5m) unless on (job, instance) (last_over_time(meshtrace_info[5m]) unless last_over_time(meshtrace_info[10m] offset 5m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[5m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[5m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 5m) unless on (job, instance) (last_over_time(meshtrace_info[5m]) unless last_over_time(meshtrace_info[10m] offset 5m))) or increase(meshtrace_request_duration_seconds_count[5m])) > 0)
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[1h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_request_duration_seconds_count[1h])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[1h]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[1h])))
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 14.4 && $B > 14.4 && $C >= 5
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: critical
+    noDataState: OK
+    title: MeshtraceLatencyBurnsFast
+    uid: meshtrace-latency-burns-fast
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: '{{ printf "%.1f" .Values.A.Value }}% of the requests in the last 6h did. The objective allows 1%.'
+      lever: Open What is slow, and act on the cause that costs most seconds.
+      runbook_url: docs/runbook.md#meshtracelatencyburnsslowly
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: too many requests take over 10 s'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[6h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_request_duration_seconds_count[6h])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[6h]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[6h]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[6h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_request_duration_seconds_count[6h])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[30m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_request_duration_seconds_count[30m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[30m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[30m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[30m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_request_duration_seconds_count[30m])) > 0)
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[6h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_request_duration_seconds_count[6h])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[6h]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[6h])))
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 6 && $B > 6 && $C >= 5
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceLatencyBurnsSlowly
+    uid: meshtrace-latency-burns-slowly
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: That was so for {{ printf "%.1f" .Values.A.Value }}% of the last 10 minutes' requests.
+      lever: Fix the commonest reason, or roll back the bundle that brought it.
+      runbook_url: docs/runbook.md#meshtracefailures
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests fail'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22error%22%3A%22true%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * sum by (service_name, agent) ((last_over_time(meshtrace_requests_total{outcome=~"error|timeout"}[10m]) unless last_over_time(meshtrace_requests_total{outcome=~"error|timeout"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_requests_total{outcome=~"error|timeout"}[10m])) / (sum by (service_name, agent) ((last_over_time(meshtrace_requests_total[10m]) unless last_over_time(meshtrace_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent) ((last_over_time(meshtrace_requests_total{outcome=~"error|timeout"}[10m]) unless last_over_time(meshtrace_requests_total{outcome=~"error|timeout"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_requests_total{outcome=~"error|timeout"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 5 && $B >= 5
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: critical
+    noDataState: OK
+    title: MeshtraceFailures
+    uid: meshtrace-failures
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: That was so for {{ printf "%.1f" .Values.A.Value }}% of the last 10 minutes' requests.
+      lever: Fix the commonest reason, or roll back the bundle that brought it.
+      runbook_url: docs/runbook.md#meshtracerejections
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests are rejected'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.outcome%22%3A%22rejected%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * sum by (service_name, agent) ((last_over_time(meshtrace_requests_total{outcome=~"rejected"}[10m]) unless last_over_time(meshtrace_requests_total{outcome=~"rejected"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_requests_total{outcome=~"rejected"}[10m])) / (sum by (service_name, agent) ((last_over_time(meshtrace_requests_total[10m]) unless last_over_time(meshtrace_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent) ((last_over_time(meshtrace_requests_total{outcome=~"rejected"}[10m]) unless last_over_time(meshtrace_requests_total{outcome=~"rejected"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_requests_total{outcome=~"rejected"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 20 && $B >= 5
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceRejections
+    uid: meshtrace-rejections
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: It dropped {{ printf "%.0f" .Values.A.Value }} items in the last 5 minutes. The app is not affected.
+      lever: Run `meshtrace doctor` beside the app.
+      runbook_url: docs/runbook.md#meshtracedrops
+      summary: '{{ .Labels.service_name }}: meshtrace is dropping data ({{ .Labels.reason }})'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, reason) ((last_over_time(meshtrace_dropped_total[5m]) unless last_over_time(meshtrace_dropped_total[10m] offset 5m) unless on (job, instance) (last_over_time(meshtrace_info[5m]) unless last_over_time(meshtrace_info[10m] offset 5m))) or increase(meshtrace_dropped_total[5m]))
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 0
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 10m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceDrops
+    uid: meshtrace-drops
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: meshtrace_sampler_up is {{ printf "%.0f" .Values.A.Value }}, so verdicts that need these readings are unknown.
+      lever: Run `meshtrace doctor` on that host.
+      runbook_url: docs/runbook.md#meshtracesamplerdown
+      summary: '{{ .Labels.service_name }}: no readings from {{ .Labels.sampler }} on {{ .Labels.instance }}'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: min by (service_name, instance, sampler) (meshtrace_sampler_up)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A < 1
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 10m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceSamplerDown
+    uid: meshtrace-sampler-down
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Nothing has come for {{ printf "%.0f" .Values.A.Value }} minutes. Until it does, no other alert can fire.
+      lever: Check that the service runs, then the Collector or the scrape.
+      runbook_url: docs/runbook.md#meshtracesilent
+      summary: '{{ .Labels.service_name }}: meshtrace has stopped reporting'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: (time() - max by (service_name) (max_over_time(timestamp(meshtrace_info)[2h:1m]))) / 60
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: count_over_time((group by (service_name) (meshtrace_info))[2h:1m])
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 10 && $B >= 30
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceSilent
+    uid: meshtrace-silent

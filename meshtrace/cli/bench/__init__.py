@@ -1,0 +1,230 @@
+"""`meshtrace bench`"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from meshtrace import lifecycle, quantities, settings
+from meshtrace.capacity.bench import cells, targets, tasks
+from meshtrace.capacity.bench.load import MOST_IN_FLIGHT, Load
+from meshtrace.capacity.bench.runner import Cell, Runner
+from meshtrace.capacity.bench.store import Store
+from meshtrace.cli import inputs, terminal
+from meshtrace.cli.bench import view
+from meshtrace.cli.errors import CommandError
+from meshtrace.engines import ollama
+
+T = TypeVar("T", int, float)
+_CONTEXT_MARGIN = 1.1
+_SWITCH_INTERVAL_S = 0.0005  # A stream's thread must not wait Python's usual 5 ms behind the classifier.
+
+
+def _list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    def convert(text: str) -> list[T]:
+        parts = [part.strip() for part in text.split(",")]
+        if any(part[:1] == "0" and part[1:2].isdecimal() for part in parts):
+            raise quantities.QuantityError(
+                f"commas part the values in {text!r}, so write 2048 or 2k, not 2,048"
+            )
+        return sorted(set(map(parse, parts)))
+
+    return inputs.typed(convert)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    counts, count, time_s = (
+        _list_of(quantities.count),
+        inputs.typed(quantities.count),
+        inputs.typed(quantities.seconds),
+    )
+    target = parser.add_argument_group("the target")
+    which = target.add_mutually_exclusive_group()
+    which.add_argument("--url", help="of Ollama or an OpenAI-compatible server; default: this host's Ollama")
+    which.add_argument(
+        "--agent", metavar="MODULE:FUNCTION", help="your own: it takes a prompt, and gives the answer"
+    )
+    target.add_argument("--model", help="needed where the engine has several")
+    target.add_argument(
+        "--tools", choices=("live", "fixtures"), default="live", help="what your agent's tools are"
+    )
+    target.add_argument("--allow-remote", action="store_true", help="allow an address beyond loopback")
+
+    matrix = parser.add_argument_group("the matrix")
+    matrix.add_argument(
+        "--input-tokens",
+        type=counts,
+        default=[512, 2048, 4096, 8192],
+        metavar="LIST",
+        help="default: 512,2k,4k,8k",
+    )
+    matrix.add_argument(
+        "--output-tokens", type=counts, default=[128, 512], metavar="LIST", help="caps; default: 128,512"
+    )
+    load = matrix.add_mutually_exclusive_group()
+    load.add_argument(
+        "--concurrency", type=counts, default=[1, 2, 4, 8], metavar="LIST", help="default: 1,2,4,8"
+    )
+    load.add_argument(
+        "--rate", type=_list_of(quantities.number), metavar="LIST", help="paced arrivals a second, instead"
+    )
+    matrix.add_argument(
+        "--requests", type=count, default=20, metavar="N", help="measured in each cell; default 20"
+    )
+    matrix.add_argument("--repeat", type=count, default=1, metavar="N", help="runs of the whole matrix")
+    matrix.add_argument("--tasks", metavar="FILE", help="JSON Lines, in place of the built-in mix")
+    matrix.add_argument("--seed", type=int, default=1)
+    matrix.add_argument("--prefix-cache", action="store_true", help="let prompts share their start")
+    matrix.add_argument(
+        "--timeout", type=time_s, default=600.0, metavar="TIME", help="for a request; default 600s"
+    )
+
+    result = parser.add_argument_group("the result")
+    result.add_argument(
+        "--slo", type=time_s, metavar="TIME", help="the p95 that a load must meet, such as 10s"
+    )
+    result.add_argument(
+        "--min-accepted",
+        type=inputs.typed(quantities.share),
+        default=0.95,
+        metavar="PERCENT",
+        help="default 95%%",
+    )
+    result.add_argument(
+        "--output", type=Path, default=Path("bench-results"), metavar="FOLDER", help="default: %(default)s"
+    )
+    result.add_argument("--resume", action="store_true", help="go on with the run in that folder")
+    result.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if settings.is_disabled():
+        raise CommandError("MESHTRACE_DISABLED is set, so there would be no verdicts")
+    if max(arguments.concurrency) > MOST_IN_FLIGHT:
+        raise CommandError(f"--concurrency can be {MOST_IN_FLIGHT} at the most")
+    mix = tasks.from_file(arguments.tasks) if arguments.tasks else tasks.built_in(arguments.seed)
+    usual_interval_s = sys.getswitchinterval()
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder, "journal")
+        lifecycle.init("meshtrace-bench", journal=scratch, console=False)  # Before the agent's module can.
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        try:
+            target = _target(arguments)
+            store = Store(arguments.output, _settings(arguments, target, mix), resume=arguments.resume)
+            runner = Runner(
+                target, mix, scratch, arguments.seed, arguments.timeout, prefix_cache=arguments.prefix_cache
+            )
+            status = _measure(arguments, target, runner, store)
+            results = store.save(arguments.slo, arguments.min_accepted)
+        except OSError as error:
+            raise CommandError(f"cannot write in {arguments.output}: {error.strerror}") from error
+        finally:
+            sys.setswitchinterval(usual_interval_s)
+            lifecycle.shutdown(1)
+    if arguments.json:
+        inputs.print_json(results)
+    else:
+        view.show(terminal.console(), results, store.folder)
+    return status
+
+
+def _target(arguments: argparse.Namespace) -> targets.Target:
+    if arguments.agent:
+        return targets.Agent(arguments.agent, arguments.tools)
+    context_tokens = round(max(arguments.input_tokens) * _CONTEXT_MARGIN) + max(arguments.output_tokens) + 256
+    url = settings.http_url("--url", arguments.url or ollama.default_url())
+    return targets.Engine(url, arguments.model, context_tokens, allow_remote=arguments.allow_remote)
+
+
+def _settings(arguments: argparse.Namespace, target: targets.Target, mix: list[tasks.Task]) -> dict[str, Any]:
+    keys = (
+        "input_tokens",
+        "output_tokens",
+        "concurrency",
+        "rate",
+        "requests",
+        "seed",
+        "prefix_cache",
+        "timeout",
+    )
+    chosen = {key: getattr(arguments, key) for key in keys}
+    return (
+        target.description
+        | chosen
+        | {"tasks": hashlib.sha256(repr(mix).encode(errors="replace")).hexdigest()[:16]}
+    )
+
+
+def _matrix(arguments: argparse.Namespace, target: targets.Target) -> list[tuple[int, Cell]]:
+    loads = [Load(per_s=rate) for rate in arguments.rate or ()] or [
+        Load(callers) for callers in arguments.concurrency
+    ]
+    caps = arguments.output_tokens if target.takes_a_cap else [None]
+    return [
+        (repeat, Cell(length, cap, load))
+        for repeat in range(1, arguments.repeat + 1)
+        for cap in caps
+        for length in arguments.input_tokens
+        for load in loads
+    ]
+
+
+def _measure(arguments: argparse.Namespace, target: targets.Target, runner: Runner, store: Store) -> int:
+    errors = terminal.console(stderr=True)
+    pending = [
+        (repeat, cell) for repeat, cell in _matrix(arguments, target) if not store.has(cell.label, repeat)
+    ]
+    if not pending:
+        return 0
+    with errors.status("Loading the model, and counting its tokens"):
+        first, cold = runner.first_request()
+        store.keep([first], 0)
+        store.stored["first_request"] = store.stored["first_request"] or {
+            "latency_s": first.latency_s,
+            "cold": cold,
+        }
+        store.save(arguments.slo, arguments.min_accepted)
+        runner.learn_token_counts()
+
+    sees_hardware = target.is_local or bool(os.environ.get("MESHTRACE_MONITOR_URL"))
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    try:
+        with Progress(
+            *columns, console=errors, transient=True, disable=not errors.is_terminal, refresh_per_second=2
+        ) as bars:
+            overall, current = bars.add_task("Cells", total=len(pending)), bars.add_task("")
+            for repeat, cell in pending:
+                requests = max(arguments.requests, cell.load.callers or 0)
+                bars.reset(current, total=requests, description=cell.label)
+                started, cpu_s = time.monotonic(), time.process_time()
+                timings = runner.run(cell, requests, lambda: bars.advance(current))
+                cores = (
+                    0
+                    if arguments.agent
+                    else (time.process_time() - cpu_s) / max(time.monotonic() - started, 1)
+                )
+                result = cells.one_run(cell, timings, cores, sees_hardware=sees_hardware) | {"repeat": repeat}
+                result["engine_lost"] = bool(result["errors"]) and not target.is_up()
+                store.keep(timings, repeat)
+                store.stored["runs"].append(result)
+                store.save(arguments.slo, arguments.min_accepted)
+                errors.print(view.one_line(cells.across_runs([result])[0]), soft_wrap=True)
+                bars.advance(overall)
+                if result["engine_lost"]:
+                    errors.print(
+                        "The engine stopped answering. Start it again, and add --resume.", style="red"
+                    )
+                    return 1
+    except KeyboardInterrupt:
+        errors.print("Interrupted. The finished cells are kept; add --resume to go on.", style="yellow")
+        return 130
+    return 0

@@ -1,0 +1,135 @@
+"""A run's results in the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from meshtrace.capacity.bench.store import CAUSE_COLOURS, grids
+from meshtrace.cli import terminal
+from meshtrace.cli.terminal import table, text
+from meshtrace.cli.waterfall import PHASE_STYLES
+from meshtrace.diagnosis import units
+from meshtrace.report import percentiles, wording
+
+Plain = dict[str, Any]
+
+
+def show(console: Console, results: Plain, folder: Path) -> None:
+    console.print()
+    for part in _parts(results) if results["cells"] else ():
+        terminal.show(console, part)
+        console.print()
+    console.print(
+        text(f"In {folder}: report.html, results.json, results.csv, journal.jsonl", "dim"), soft_wrap=True
+    )
+
+
+def one_line(cell: Plain) -> Text:
+    return text(
+        f"{cell['cell']}: p95 {_percentile(cell, 95).strip()}, {cell['invalid'] or _verdict(cell)}", "dim"
+    )
+
+
+def _verdict(cell: Plain) -> str:
+    return wording.verdict(cell["verdict"]) if cell["verdict"] else "no reply"
+
+
+def _percentile(cell: Plain, percent: int) -> str:
+    figures = cell["latency_s"]
+    return units.seconds(figures[f"p{percent}"]) + (
+        "*" if figures["n"] < percentiles.fewest_for(percent) else " "
+    )
+
+
+def _parts(results: Plain) -> Iterator[RenderableType]:
+    settings, first = results["settings"], results["first_request"]
+    start = "A cold load and a first request" if first["cold"] else "The first request"
+    yield Text.assemble(
+        text(settings["model"], "bold"),
+        f"  {start} took {units.seconds(first['latency_s'])}. The cells are warm.",
+    )
+    yield _figures(results["cells"])
+    if notes := [
+        f"{cell['cell']}: {note}"
+        for cell in results["cells"]
+        for note in (cell["invalid"], *cell["warnings"], _runs(cell))
+        if note
+    ]:
+        yield Text("\n").join(text(note, "yellow") for note in notes)
+
+    for grid in grids(results["cells"]):
+        heat = table(">Tokens in", *grid["loads"], caption=f"{grid['title']}: p95, and what binds.")
+        for length, row in grid["rows"]:
+            heat.add_row(f"{length:,}", *map(_patch, row))
+        yield heat
+
+    if results["answers"]:
+        accepted = wording.percent(results["least_accepted"])
+        objective = f"p95 within {units.seconds(results['slo_s'])}, {accepted} accepted"
+        rows = table(">In", ">Out", "Highest load", f"Beyond it (the objective: {objective})")
+        for answer in results["answers"]:
+            beyond = answer["beyond"]
+            why = f"at {beyond['load']}, {beyond['because']}" if beyond else "no higher load was tried"
+            rows.add_row(
+                f"{answer['input_tokens']:,}",
+                str(answer["output_tokens"] or ""),
+                text(answer["highest_load"] or "none", "bold"),
+                why,
+            )
+        yield rows
+
+
+def _runs(cell: Plain) -> str:
+    low, high = map(units.seconds, cell["p95_across_runs_s"])
+    return f"p95 ranged from {low} to {high} in {cell['runs']} runs" if cell["runs"] > 1 else ""
+
+
+def _patch(cell: Plain | None) -> Text:
+    if cell is None or cell["invalid"]:
+        return text("invalid" if cell else "not run", "dim")
+    colour = PHASE_STYLES.get(CAUSE_COLOURS.get((cell["verdict"] or {}).get("cause", ""), ""), "white")
+    phase, _, cause = _verdict(cell).partition(": ")
+    return Text(f"{_percentile(cell, 95)}\n{phase}\n").append(f" {cause} ", f"reverse {colour}")
+
+
+def _figures(pooled: list[Plain]) -> RenderableType:
+    peaks = {
+        key: title
+        for key, title in (("peak_gpu_bytes", ">GPU"), ("peak_ram_bytes", ">RAM"))
+        if any(cell[key] for cell in pooled)
+    }
+    caption = (
+        "OK: accepted. Err, T/o: errors, timeouts. GPU, RAM: peaks. * Too few requests for this percentile."
+    )
+    rows = table(
+        "Cell",
+        ">n",
+        ">OK",
+        ">Err",
+        ">T/o",
+        ">Wall",
+        ">p50",
+        ">p95",
+        ">p99",
+        ">Out",
+        ">Tok/s",
+        *peaks.values(),
+        caption=caption,
+    )
+    rows.padding = (0, 1, 0, 0)
+    for cell in pooled:
+        rows.add_row(
+            cell["cell"],
+            *(str(cell[key]) for key in ("attempted", "accepted", "errors", "timeouts")),
+            units.seconds(cell["wall_s"]),
+            *(_percentile(cell, percent) for percent in percentiles.PERCENTS),
+            f"{cell['output_tokens_made']:,}",
+            units.number(cell["output_tokens_per_s"] or 0),
+            *(units.size(cell[key] or 0) for key in peaks),
+        )
+    return rows

@@ -1,0 +1,170 @@
+"""Two sets of requests: what moved, by how much, and whether that is more than chance.
+
+All the intervals of one comparison hold together at 95% (Bonferroni), so that looking at many rows does not
+raise false alarms.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import compress
+from statistics import NormalDist
+from typing import Any
+
+from meshtrace.records import PHASES
+from meshtrace.report import InputError
+from meshtrace.report.percentiles import fewest_for, nearest_rank
+from meshtrace.report.requests import Agents, Requests
+
+SCHEMA = 1
+_FALSE_ALARMS = 0.05
+_LEAST_MOVE = 0.005  # Of a request's time. With enough requests, any trifle is significant.
+
+Row = dict[str, Any]
+Interval = tuple[float, float, float]  # An estimate, and its lower and upper bound.
+
+
+def compare(before: Agents, after: Agents, fail_over: float | None = None) -> dict[str, Any]:
+    pairs = [(before[name], after[name]) for name in before if name in after]
+    if not pairs and len(before) == len(after) == 1:
+        pairs = [(*before.values(), *after.values())]  # type: ignore[list-item]
+    if not pairs:
+        raise InputError(
+            f"no agent is on both sides: one has {', '.join(before)}; the other, {', '.join(after)}"
+        )
+    rows = sum(5 + len(_phases(*pair)) for pair in pairs)
+    z = NormalDist().inv_cdf(1 - _FALSE_ALARMS / 2 / rows)
+    agents = [_agent(*pair, z, fail_over) for pair in pairs]
+    if fail_over is not None and all(agent["verdict"] == "too few requests" for agent in agents):
+        raise InputError("a gate needs at least 2 accepted requests on each side")
+    paired = {requests.name for pair in pairs for requests in pair}
+    return {
+        "schema": SCHEMA,
+        "agents": agents,
+        "on_one_side_only": sorted((before.keys() | after.keys()) - paired),
+        "fail_over": fail_over,
+        "failed": any(agent["failures"] for agent in agents),
+    }
+
+
+def _agent(before: Requests, after: Requests, z: float, fail_over: float | None) -> dict[str, Any]:
+    masks = [bytes(code == 0 for code in side.outcomes) for side in (before, after)]
+
+    def accepted(column: Callable[[Requests], Sequence[float]]) -> list[list[float]]:
+        return [list(compress(column(side), mask)) for side, mask in zip((before, after), masks, strict=True)]
+
+    acceptance = _row("acceptance", *(_rate(sum(mask), len(mask), z) for mask in masks))
+    durations = [sorted(side) for side in accepted(lambda side: side.durations_s)]
+    latency, phases = [], []
+    if min(map(len, durations)) >= 2:
+        latency.append(_means("mean, accepted", durations[0], durations[1], z))
+        for percent in (50, 95):
+            if min(map(len, durations)) >= fewest_for(percent):
+                latency.append(
+                    _row(f"p{percent}, accepted", *(_percentile(side, percent, z) for side in durations))
+                )
+        for phase in _phases(before, after):
+            first, second = accepted(lambda side, phase=phase: side.phase_column(phase))  # type: ignore[misc]
+            phases.append(_means(phase, first, second, z))
+    of_accepted = list(latency)
+    if min(len(before), len(after)) >= 2:
+        latency.append(_means("mean, all attempts", before.durations_s, after.durations_s, z))
+    for row in (*latency, *phases):
+        row["moved"] = row["moved"] and abs(row["change"]) >= _LEAST_MOVE * latency[0]["before"]
+
+    slower = [row for row in latency if row["moved"] and row["change"] > 0]
+    refuses_all = acceptance["before"] >= 0.5 and not acceptance["after"]
+    acceptance["fell"] = refuses_all or (acceptance["moved"] and acceptance["change"] < 0)
+    # Refusing is fast, so only accepted requests can show a gain, and only if no fewer are accepted.
+    faster = acceptance["change"] > -0.01 and any(row["moved"] and row["change"] < 0 for row in of_accepted)
+    accepts_more = acceptance["moved"] and acceptance["change"] > 0
+    if accepts_more:  # Then all attempts take longer merely because fewer are refused.
+        slower = [row for row in slower if row in of_accepted]
+    if acceptance["fell"] or slower:
+        verdict = "worse"
+    else:
+        verdict = (
+            "better" if faster or accepts_more else "no clear change" if of_accepted else "too few requests"
+        )
+
+    failures = []
+    if fail_over is not None:
+        failures += ["the acceptance rate fell"] if acceptance["fell"] else []
+        failures += [
+            f"{row['name']} rose by more than {fail_over * 100:g}%"
+            for row in slower
+            if row["change"] > fail_over * row["before"]
+        ]
+    return {
+        "name": before.name,
+        "attempts": [len(before), len(after)],
+        "verdict": verdict,
+        "failures": failures,
+        "acceptance": acceptance,
+        "latency_s": latency,
+        "phases_s": sorted(phases, key=lambda row: (not row["moved"], -abs(row["change"]))),
+    }
+
+
+def _phases(*sides: Requests) -> list[str]:
+    if not all(side.has_phases for side in sides):
+        return []
+    return [phase for phase in PHASES if any(any(side.phase_column(phase)) for side in sides)]
+
+
+def _row(name: str, before: Interval, after: Interval) -> Row:
+    """The interval of a difference from those of its two terms (Newcombe's method)."""
+    change = after[0] - before[0]
+    low = change - math.hypot(after[0] - after[1], before[2] - before[0])
+    high = change + math.hypot(after[2] - after[0], before[0] - before[1])
+    bounds = {"low": low if math.isfinite(low) else None, "high": high if math.isfinite(high) else None}
+    return {
+        "name": name,
+        "before": before[0],
+        "after": after[0],
+        "change": change,
+        **bounds,
+        "moved": low > 0 or high < 0,
+    }
+
+
+def _rate(hits: int, count: int, z: float) -> Interval:
+    """Wilson's interval, which holds at 0% and at 100% too."""
+    middle = (hits + z * z / 2) / (count + z * z)
+    half = z * math.sqrt(hits * (count - hits) / count + z * z / 4) / (count + z * z)
+    return hits / count, middle - half, middle + half
+
+
+def _percentile(ordered: Sequence[float], percent: int, z: float) -> Interval:
+    """From the ranks alone. A small sample does not bound a high percentile from above."""
+    count, share = len(ordered), percent / 100
+    reach = z * math.sqrt(count * share * (1 - share))
+    low, high = math.floor(count * share - reach), math.ceil(count * share + reach) + 1
+    return (
+        nearest_rank(ordered, percent),
+        ordered[low - 1] if low >= 1 else 0,
+        ordered[high - 1] if high <= count else math.inf,
+    )
+
+
+def _means(name: str, before: Sequence[float], after: Sequence[float], z: float) -> Row:
+    """Welch's interval."""
+    means = [math.fsum(side) / len(side) for side in (before, after)]
+    errors = [
+        math.fsum((value - mean) ** 2 for value in side) / (len(side) - 1) / len(side)
+        for side, mean in zip((before, after), means, strict=True)
+    ]
+    spread = errors[0] ** 2 / (len(before) - 1) + errors[1] ** 2 / (len(after) - 1)
+    t = _student(z, sum(errors) ** 2 / spread) if spread else z
+    first, second = (
+        (mean, mean - t * math.sqrt(error), mean + t * math.sqrt(error))
+        for mean, error in zip(means, errors, strict=True)
+    )
+    return _row(name, first, second)
+
+
+def _student(z: float, freedom: float) -> float:
+    """The t that leaves the same tail as z, by Wallace's approximation."""
+    exponent = (z * (8 * freedom + 3) / (8 * freedom + 1)) ** 2 / freedom
+    return math.sqrt(freedom * math.expm1(exponent))

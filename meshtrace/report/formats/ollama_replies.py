@@ -1,0 +1,72 @@
+"""Saved replies of Ollama's native API, whole or streamed."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from meshtrace.engines import ollama
+from meshtrace.engines.question import Question
+from meshtrace.engines.reply import Reply, child
+from meshtrace.records import NS_PER_S, ModelCall, Span, Timeline
+from meshtrace.report import Entry
+from meshtrace.report.formats.timelines import entry_of
+from meshtrace.tracing.memory import ModelMemory
+from meshtrace.tracing.split import Observed, split
+
+
+class OllamaReplies:
+    def __init__(self) -> None:
+        self._opening = ""
+
+    def takes(self, value: Any) -> bool:
+        return isinstance(value, dict) and (
+            ("done" in value and "model" in value) or "eval_duration" in value
+        )
+
+    def convert(self, frame: dict[str, Any]) -> Iterator[Entry]:
+        said = frame.get("response") or child(frame, "message").get("content") or ""
+        self._opening = self._opening or said.lstrip()[:1]
+        if frame.get("done") is False:
+            return
+        # The request was not saved. An answer in JSON may have been sampled under a grammar.
+        question, self._opening = Question(constrained=self._opening in ("{", "[")), ""
+        reply = Reply("ollama")
+        ollama.read_generation(frame | {"done": True}, reply)
+        if reply.total_s is None:
+            raise KeyError("total_duration")
+
+        total_ns = round(reply.total_s * NS_PER_S)
+        layout = split(Observed(0, total_ns, reply, question), ModelMemory())
+        call = ModelCall(
+            "ollama",
+            "chat" if "message" in frame else "text_completion",
+            reply.model or "unknown",
+            "http://ollama:11434",
+            layout.split,
+            reply.input_tokens,
+            reply.cached_tokens,
+            reply.output_tokens,
+            decode_steps=max((reply.output_tokens or 1) - 1, 0),
+            decode_s=reply.decode_s,
+            finish_reason=reply.finish_reason,
+        )
+        name = f"{call.operation} {call.model}"
+        spans = (
+            Span(name, "request", "other", 0, total_ns),
+            Span(
+                name, "model_call", "other" if layout.stages else "model_unsplit", 0, total_ns, 0, call=call
+            ),
+            *(Span(phase, "stage", phase, start_ns, end_ns, 1) for phase, start_ns, end_ns in layout.stages),
+        )
+        yield entry_of(Timeline(spans, _started_ns(frame.get("created_at"), total_ns)))
+
+
+def _started_ns(ended: object, total_ns: int) -> int:
+    with contextlib.suppress(ValueError):
+        to_the_second = re.sub(r"\.\d+", "", str(ended)).replace("Z", "+00:00")
+        return round(datetime.fromisoformat(to_the_second).timestamp() * NS_PER_S) - total_ns
+    return 0

@@ -1,0 +1,59 @@
+"""One HTML file, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jinja2
+
+from meshtrace.diagnosis import units
+from meshtrace.export.console import WARNING_TEXTS, advice, printable
+from meshtrace.report import charts, percentiles, wording
+from meshtrace.report.requests import Agents
+from meshtrace.version import __version__
+
+_MOST_AGENTS = 20  # In full. The rest get a line each.
+
+
+def render(template: str, **values: Any) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    pages.filters |= {
+        "seconds": units.seconds,
+        "rate": units.rate,
+        "size": units.size,
+        "number": units.number,
+    }
+    pages.filters |= {
+        "percent": wording.percent,
+        "advice": advice,
+        "width": lambda share: f"{100 * share:.3f}%",
+    }
+    pages.globals |= {
+        "wording": wording,
+        "warning_texts": WARNING_TEXTS,
+        "fewest_for": percentiles.fewest_for,
+    }
+    return pages.get_template(template).render(version=__version__, **values)
+
+
+def report_page(report: dict[str, Any], agents: Agents) -> str:
+    sections = []
+    for agent in report["agents"][:_MOST_AGENTS]:
+        requests = agents[agent["name"]]
+        drawn = ((title, charts.waterfall(entry)) for title, entry in charts.chosen(requests, agent))
+        sections.append(
+            agent
+            | {
+                "over_time": charts.over_time(requests),
+                "distribution": charts.distribution(requests, agent["latency_s"]["all_attempts"]),
+                "waterfalls": [(title, chart) for title, chart in drawn if chart],
+            }
+        )
+    return render("report.html", report=report, sections=sections, others=report["agents"][_MOST_AGENTS:])

@@ -1,0 +1,105 @@
+"""One agent's requests as plain data. `--json` prints it; the terminal and the page only lay it out."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timezone
+from itertools import compress
+from typing import Any
+
+from meshtrace.records import PHASES
+from meshtrace.report.levers import levers
+from meshtrace.report.percentiles import spread
+from meshtrace.report.requests import OUTCOMES, Requests
+
+SCHEMA = 1
+COLD_S = 0.1  # A `model_load` marker around a model that is already loaded takes far less.
+_DOMAINS = {"hbm": "hbm_bandwidth", "pcie": "pcie_rx", "dram": "dram_bandwidth", "network": "network_rx"}
+
+
+def summarise(requests: Requests) -> dict[str, Any]:
+    durations_s, total = requests.durations_s, len(requests)
+    total_s = sum(durations_s)
+    cold = bytes(spent_s >= COLD_S for spent_s in requests.phase_column("model_load"))
+    latency = {
+        "all_attempts": spread(durations_s),
+        "accepted": spread(compress(durations_s, (code == 0 for code in requests.outcomes))),
+        "first_useful": spread(value for value in requests.first_useful_s if not math.isnan(value)),
+        "cold": spread(compress(durations_s, cold)),
+        "warm": spread(compress(durations_s, (not one for one in cold))) if any(cold) else None,
+    }
+    phases = {phase: spent_s for phase in PHASES if (spent_s := sum(requests.phase_column(phase)))}
+    verdicts = _verdicts(requests, range(total))
+    slowest = heapq.nlargest(math.ceil(total / 20), range(total), key=durations_s.__getitem__)
+    causes = {one["phase"]: one["cause"] for one in reversed(verdicts)}
+    counts = {outcome: requests.outcomes.count(code) for code, outcome in enumerate(OUTCOMES)}
+    return {
+        "name": requests.name,
+        "attempts": total,
+        "from": _stamp(min(_known(requests.started_at), default=None)),
+        "to": _stamp(max(_known(requests.started_at), default=None)),
+        "bundles": sorted(requests.bundles),
+        "outcomes": {
+            outcome: {"count": count, "share": count / total} for outcome, count in counts.items() if count
+        },
+        "latency_s": latency,
+        "phases": [
+            {"phase": phase, "mean_s": spent_s / total, "share": spent_s / (total_s or 1)}
+            for phase, spent_s in sorted(phases.items(), key=lambda item: -item[1])
+        ],
+        "verdicts": verdicts,
+        "typical": verdicts[0] if verdicts else None,
+        "slowest_5_percent": next(iter(_verdicts(requests, slowest)), None),
+        "warnings": dict(requests.warnings.most_common()),
+        "domains": list(_domains(requests)),
+        "levers": levers(requests, causes),
+    }
+
+
+def _known(times: Iterable[float]) -> Iterable[float]:
+    return (at for at in times if not math.isnan(at))
+
+
+def _stamp(at: float | None) -> str | None:
+    return None if at is None else datetime.fromtimestamp(at, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _verdicts(requests: Requests, indexes: Sequence[int]) -> list[dict[str, Any]]:
+    """The commonest first."""
+    kinds = list(requests.verdicts)
+    counts = Counter(map(requests.verdict_codes.__getitem__, indexes))
+    return [
+        dict(zip(("phase", "domain", "cause"), verdict, strict=True))
+        | {"requests": count, "of": len(indexes), "share": count / len(indexes)}
+        for code, count in counts.most_common()
+        if (verdict := kinds[code])
+    ]
+
+
+def _domains(requests: Requests) -> Iterable[dict[str, Any]]:
+    for domain, figure in _DOMAINS.items():
+        for (name, device, source), (count, total, peak) in requests.figures.items():
+            if name != figure:
+                continue
+            ceilings = [
+                (totals[1] / totals[0], key[2])
+                for key, totals in requests.figures.items()
+                if key[:2] == (f"{domain}_ceiling", device) and totals[1]
+            ]
+            ceiling, ceiling_source = min(
+                ceilings, key=lambda one: one[1] != "measured", default=(None, None)
+            )
+            yield {
+                "domain": domain,
+                "device": device,
+                "n": count,
+                "mean_bytes_per_s": total / count,
+                "peak_bytes_per_s": peak,
+                "source": source,
+                "ceiling_bytes_per_s": ceiling,
+                "ceiling_source": ceiling_source,
+                "share": total / count / ceiling if ceiling else None,
+            }

@@ -1,0 +1,41 @@
+"""Keeps every series moving: each verdict, outcome and warning in turn, and a stand-in GPU's gauges."""
+
+import contextlib
+import itertools
+import time
+from dataclasses import replace
+from typing import get_args
+
+import meshtrace
+from meshtrace import faults, pipeline, records
+from meshtrace.hardware.host import HostSource
+from tests.support.nvml_stand_in import Driver
+
+Driver().add("H100", used=4e10, hbm_bytes_per_s=2e12, rx_bytes_per_s=1e9)
+causes, assess, read = itertools.cycle(get_args(records.Cause)), pipeline.assess, HostSource.read
+
+
+def assess_as_told(*arguments):
+    found = assess(*arguments)
+    return replace(
+        found, diagnosis=replace(found.diagnosis, cause=next(causes), warnings=get_args(records.Caution))
+    )
+
+
+pipeline.assess = assess_as_told
+# This host may have no network card, or one that states no speed.
+NETWORK = {"network_rx_bytes": 0, "network_tx_bytes": 0, "network_link_bytes_per_s": 1.25e9}
+HostSource.read = lambda source: read(source) | NETWORK
+meshtrace.init(bundle="v7", console=False)
+
+for turn in itertools.count():
+    with contextlib.suppress(KeyError), meshtrace.request("answer"), meshtrace.tool("rates"):
+        with meshtrace.model_call("tiny", weight_bytes=1e6, device="cpu") as call:
+            for _ in range(6):
+                time.sleep(0.02)
+                call.token()
+        faults.drop("span_limit")
+        if turn % 5 == 1:
+            meshtrace.reject("schema")
+        if turn % 5 == 2:
+            raise KeyError

@@ -1,0 +1,212 @@
+"""The shipped configuration on a real Collector, Prometheus, Alertmanager and Jaeger."""
+
+import contextlib
+import json
+import math
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlencode, urlsplit
+
+import pytest
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+
+import meshtrace
+from collector.stack import PORTS, NativeStack
+from tests.support.canned_engine import Answer
+from tests.support.monitoring_files import grafana_queries
+from tests.support.real_engines import free_port, http
+from tests.support.scrapes import until
+from tests.support.traced import ROOT
+
+
+class Stack(NativeStack):
+    def prometheus(self, route, **query):
+        return json.loads(http(f"http://{self.at['prometheus']}/api/v1/{route}?{urlencode(query)}"))["data"]
+
+    def query(self, query):
+        return self.prometheus("query", query=query)["result"]
+
+    def traces(self, query):
+        return json.loads(http(f"http://{self.at['jaeger']}/api/traces{query}"))["data"]
+
+    @property
+    def env(self):
+        endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{self.at['otlp_http']}"}
+        return endpoint | {"OTEL_METRIC_EXPORT_INTERVAL": "2000", "OTEL_BSP_SCHEDULE_DELAY": "200"}
+
+    def edit(self, name, old, new):
+        path = self.folder / name
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.fixture
+def stack(tmp_path, monkeypatch):
+    with Stack(tmp_path / "stack", {name: free_port() for name in PORTS}) as made:
+        for name, value in made.env.items():
+            monkeypatch.setenv(name, value)
+        yield made
+
+
+def test_from_a_slow_request_to_an_alert_that_names_the_cause_and_resolves(stack, ollama, engine):
+    engine.responder = lambda *_: Answer(b"{}", wait_s=0)  # Stands for the operator's pager.
+    stack.edit(
+        "alertmanager.yaml",
+        '# webhook_configs: [{url: "http://HOST/alerts"}]',
+        f'webhook_configs: [{{url: "{engine.url}"}}]',
+    )
+    stack.start()
+
+    def notified(status):
+        alerts = (alert for _, _, body in engine.received for alert in json.loads(body)["alerts"])
+        return next(
+            (
+                one
+                for one in alerts
+                if (one["labels"]["alertname"], one["status"]) == ("MeshtraceOverload", status)
+            ),
+            None,
+        )
+
+    example = runpy.run_path(str(ROOT / "examples/financial_agent.py"))
+    advisor = example["Advisor"](ollama.url, "smol", slots=1)
+    meshtrace.init("advisor")
+    with ThreadPoolExecutor(12) as crowd:
+        list(crowd.map(advisor.answer, [example["QUESTION"]] * 12))
+    alert = until(lambda: notified("firing"), 300, 1)
+    assert alert["labels"].items() >= {"agent": "answer", "phase": "admission", "cause": "overload"}.items()
+    assert (
+        alert["annotations"]["summary"]
+        == "advisor, answer: requests wait in admission, there is more work than slots"
+    )
+    assert (
+        " s in admission." in alert["annotations"]["description"]
+        and "Limit admission" in alert["annotations"]["lever"]
+    )
+    assert len(stack.traces(f"?{urlsplit(alert['annotations']['traces_url']).query}")) >= 5
+
+    found = stack.prometheus(
+        "query_exemplars", query='meshtrace_phase_duration_seconds_bucket{phase="admission"}'
+    )
+    longest = max(
+        (one for series in found for one in series["exemplars"]), key=lambda one: float(one["value"])
+    )
+    (opened,) = stack.traces(f"/{longest['labels']['trace_id']}")
+    assert {"answer", "admission", "chat smol", "decode"} <= {
+        span["operationName"] for span in opened["spans"]
+    }
+
+    for _ in range(30):  # One caller at a time.
+        advisor.answer("What is inflation?")
+    assert until(lambda: notified("resolved"), 180, 1)
+
+
+def test_what_a_killed_collector_had_accepted_arrives_and_the_counters_end_right(stack):
+    stack.start_collector()  # With nothing behind it, so that all it accepts must wait on its disk.
+
+    def serve(count):
+        for _ in range(count):
+            with meshtrace.request("answer"):
+                meshtrace.reject("kept by the sampler")
+            time.sleep(0.005)
+
+    meshtrace.init("ended")
+    serve(50)
+    assert meshtrace.shutdown()  # This process will never send those again.
+    meshtrace.init("running")
+    load = threading.Thread(target=serve, args=[1000])
+    load.start()
+    time.sleep(1)
+    stack.stop("collector", signal.SIGKILL)
+    stack.start()
+    load.join()
+    assert meshtrace.flush(30)
+
+    def counted():
+        return {
+            one["metric"]["service_name"]: int(one["value"][1])
+            for one in stack.query("meshtrace_requests_total")
+        }
+
+    until(lambda: counted() == {"ended": 50, "running": 1000}, 60, 0.5)
+    until(lambda: len(stack.traces("?service=ended&limit=2000")) == 50, 60, 0.5)
+    # The sampler holds a batch in memory for an instant, between "accepted" and the disk.
+    until(lambda: len(stack.traces("?service=running&limit=2000")) >= 950, 60, 0.5)
+
+
+def test_sampling_keeps_a_slow_request_whose_root_comes_late_and_drops_a_dull_one(stack):
+    stack.start_jaeger()
+    stack.start_collector(MESHTRACE_KEEP_PERCENT="0")
+    provider = TracerProvider(resource=Resource({"service.name": "app"}))
+    provider.add_span_processor(SimpleSpanProcessor(OTLPSpanExporter()))
+    tracer = provider.get_tracer("app")
+    tracer.start_span("dull").end()
+    root = tracer.start_span("slow")
+    tracer.start_span("early", trace.set_span_in_context(root)).end()
+    time.sleep(35)  # Past the sampler's usual 30 s.
+    root.end()
+    (kept,) = until(lambda: stack.traces("?service=app"))
+    assert {span["operationName"] for span in kept["spans"]} == {"slow", "early"}
+
+
+def test_the_overlay_requires_tls_and_the_token(stack, shell, tmp_path):
+    cert, key, token = (tmp_path / name for name in ("cert", "key", "token"))
+    subject = ("-subj", "/CN=collector", "-addext", "subjectAltName=IP:127.0.0.1")
+    shell("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", cert, *subject)
+    token.write_text("secret")
+    stack.start_collector(
+        "secure.yaml", MESHTRACE_TLS_CERT=cert, MESHTRACE_TLS_KEY=key, MESHTRACE_TOKEN_FILE=token
+    )
+    for port, protocol in (("otlp_http", "http/protobuf"), ("otlp_grpc", "grpc")):
+        env = {"ENDPOINT": f"https://{stack.at[port]}", "PROTOCOL": protocol, "CERTIFICATE": cert}
+        env = {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in env.items()}
+        env["REQUESTS_CA_BUNDLE"] = cert  # Where this is set, the HTTP exporter prefers it.
+        shell("meshtrace", "doctor", status=1, **env)
+        shell("meshtrace", "doctor", **env, OTEL_EXPORTER_OTLP_HEADERS="authorization=Bearer%20secret")
+
+
+def test_every_query_returns_data_by_both_routes(stack):
+    port = free_port()
+    stack.edit("targets.yaml", "\n[]", f'\n[{{targets: ["127.0.0.1:{port}"]}}]')
+    stack.start()
+    routes = {
+        "scraped": {"MESHTRACE_PROMETHEUS_PORT": str(port), "OTEL_METRICS_EXPORTER": "none"},
+        "pushed": {},
+    }
+
+    def without_data(service):
+        values = {"$service": service, "$agent": ".*", "$__rate_interval": "4m", "$__range": "1h"}
+        for query in grafana_queries():
+            for name, value in values.items():
+                query = query.replace(name, value)
+            results = [
+                one for one in stack.query(query) if one["metric"].get("service_name", service) == service
+            ]
+            if not any(math.isfinite(float(one["value"][1])) for one in results):
+                yield query
+
+    with contextlib.ExitStack() as running:
+        for service, env in routes.items():
+            command = [sys.executable, "-m", "tests.e2e.apps.every_series"]
+            app = subprocess.Popen(command, cwd=ROOT, env=os.environ | env | {"OTEL_SERVICE_NAME": service})
+            running.callback(app.wait)
+            running.callback(app.kill)
+        with contextlib.suppress(AssertionError):
+            until(lambda: not any(any(without_data(service)) for service in routes), 180, 5)
+        assert [query for service in routes for query in without_data(service)] == []
+
+        def shapes(service):
+            found = stack.query(f'{{service_name="{service}", __name__=~"meshtrace.*|gen_ai.*"}}')
+            return {(one["metric"]["__name__"], *sorted(one["metric"])) for one in found}
+
+        assert shapes("scraped") == shapes("pushed")

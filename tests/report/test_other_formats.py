@@ -1,0 +1,110 @@
+import base64
+import json
+import time
+
+import pytest
+from google.protobuf.json_format import MessageToDict
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+import meshtrace
+from tests.support.canned_engine import MESSAGES, REPLIES, recorded
+from tests.support.journals import NOON_NS, S, write
+from tests.support.otlp_sink import OtlpSink
+from tests.support.real_engines import http
+from tests.support.traced import Traced
+
+
+def phases(agent):
+    return {one["phase"]: one["mean_s"] for one in agent["phases"]}
+
+
+def export(span_id, parent, name, start_s, end_s, attributes):
+    values = [
+        {"key": key, "value": {"stringValue" if isinstance(value, str) else "doubleValue": value}}
+        for key, value in attributes.items()
+    ]
+    times = {"startTimeUnixNano": str(NOON_NS + start_s * S), "endTimeUnixNano": str(NOON_NS + end_s * S)}
+    span = {
+        "traceId": "ab" * 16,
+        "spanId": span_id,
+        "parentSpanId": parent,
+        "name": name,
+        "attributes": values,
+        **times,
+    }
+    return {"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}
+
+
+@pytest.mark.parametrize(
+    ("tool", "model", "expected"),
+    [
+        (
+            {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "rates"},
+            {"gen_ai.operation.name": "chat", "gen_ai.response.time_to_first_chunk": 1},
+            {"tool": 6, "prefill": 1, "decode": 2, "other": 1},
+        ),
+        (
+            {"openinference.span.kind": "TOOL", "tool.name": "rates"},
+            {"openinference.span.kind": "LLM"},
+            {"tool": 6, "model_unsplit": 3, "other": 1},
+        ),
+    ],
+    ids=["GenAI", "OpenInference"],
+)
+def test_others_spans_on_separate_lines(as_json, tmp_path, tool, model, expected):
+    lines = [
+        export("2", "1", "t", 0, 6, tool),
+        export("4", "3", "m", 6, 9, model),
+        export("3", "1", "chain", 6, 10, {}),
+    ]
+    path = write(
+        tmp_path / "otlp", [*lines, {"resourceMetrics": []}, lines[0], export("1", "", "advisor", 0, 10, {})]
+    )
+    (agent,) = as_json("report", path, "--what-if", "tool rates twice as fast")["agents"]
+    assert (agent["name"], agent["attempts"], phases(agent)) == ("advisor", 1, expected)
+    assert agent["what_if"][0]["latency_s"]["p50"] == 7
+
+
+def test_our_own_spans_give_what_the_journal_gives(as_json, engine, tmp_path, monkeypatch):
+    with OtlpSink() as sink:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{sink.port}")
+        traced = Traced(tmp_path / "journal", bundle="v7")
+        with meshtrace.request("answer"), meshtrace.tool("rates"):
+            time.sleep(0.1)
+            http(f"{engine.url}/api/chat", {"model": "smol", "messages": MESSAGES})
+            meshtrace.reject("schema")
+        meshtrace.shutdown()
+    exported = MessageToDict(ExportTraceServiceRequest.FromString(sink.received["traces"][0]))
+    for span in exported["resourceSpans"][0]["scopeSpans"][0]["spans"]:  # OTLP's JSON has ids in hexadecimal.
+        span |= {key: base64.b64decode(value).hex() for key, value in span.items() if key.endswith("Id")}
+    paths = write(tmp_path / "otlp", [exported]), traced.path
+    ours, theirs = (
+        as_json("report", path, "--what-if", "half the output tokens")["agents"][0] for path in paths
+    )
+    assert all(
+        ours[key] == theirs[key] for key in ("name", "outcomes", "typical", "phases", "warnings", "bundles")
+    )
+    assert ours["what_if"][0]["latency_s"]["p50"] == pytest.approx(theirs["what_if"][0]["latency_s"]["p50"])
+
+
+def test_saved_ollama_replies(as_json, tmp_path):
+    saved = [(REPLIES / name).read_bytes().strip() for name in ("ollama-cold.json", "ollama-chat.stream")]
+    queued = recorded("ollama-chat.json", total_duration=5 * S)
+    (tmp_path / "replies").write_bytes(b"\n".join([*saved, queued]))
+    report = as_json("report", tmp_path / "replies")
+    (agent,) = report["agents"]
+    assert (
+        agent["name"],
+        agent["attempts"],
+        agent["latency_s"]["cold"]["n"],
+        report["skipped"]["count"],
+    ) == ("chat smol", 3, 1, 0)
+    assert {one["phase"] for one in agent["verdicts"]} == {"model_load", "decode", "engine_queue"}
+
+
+def test_one_indented_reply_in_json_is_not_called_overloaded(as_json, tmp_path):
+    reply = json.loads(recorded("ollama-chat.json", total_duration=S // 4)) | {
+        "message": {"content": '{"a": 1}'}
+    }
+    (tmp_path / "reply").write_text(json.dumps(reply, indent=2))
+    assert as_json("report", tmp_path / "reply")["agents"][0]["typical"]["phase"] == "decode"
