@@ -78,12 +78,13 @@ class Monitor(Collector):
 
     @faults.guarded
     def discover(self) -> None:
-        found = {listener.port: listener for listener in listeners.all_listeners(PROGRAMS)}
-        urls = {port: listener.url for port, listener in found.items()}
-        urls |= {urlsplit(url).port or 80: url for url in self._named_urls}
+        seen = listeners.all_listeners(PROGRAMS, in_containers=True)
+        # An engine that listens on two addresses is still one engine.
+        found = {one.url: one for one in {(one.pid, one.port): one for one in seen}.values()}
+        ports = {listener.port for listener in seen}
         engines, metadata = [], {}
-        for port, url in urls.items():
-            listener = found.get(port)
+        for url in (*found, *(url for url in self._named_urls if urlsplit(url).port not in ports)):
+            listener, port = found.get(url), urlsplit(url).port or 80
             kind = PROGRAMS[listener.program] if listener else "openai"
             key = url, listener.pid if listener else None
             metadata[key] = self._metadata.get(key) or Metadata(url, listener.resolve if listener else None)

@@ -37,7 +37,7 @@ def monitoring(engine, token=None):
 
 @pytest.fixture(autouse=True)
 def no_engine_of_the_machine_s(monkeypatch):
-    monkeypatch.setattr(listeners, "all_listeners", lambda _: [])
+    monkeypatch.setattr(listeners, "all_listeners", lambda *_, **__: [])
     monkeypatch.setattr("meshtrace.monitor._POLL_S", 0.02)
 
 

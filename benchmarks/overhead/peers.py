@@ -21,7 +21,10 @@ from tests.support.traced import ROOT
 TRACERS = {
     "none": ("No tracing", []),
     "meshtrace": ("meshtrace", ["--editable", str(ROOT)]),
-    "official": ("OpenTelemetry OpenAI", ["opentelemetry-instrumentation-openai-v2"]),
+    "official": (
+        "OpenTelemetry OpenAI",
+        ["opentelemetry-instrumentation-openai-v2", "opentelemetry-util-genai<1"],
+    ),
     "openinference": ("OpenInference", ["openinference-instrumentation-openai"]),
     "openllmetry": ("OpenLLMetry", ["opentelemetry-instrumentation-openai"]),
     "openlit": ("OpenLIT", ["openlit"]),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import os
+import re
 import socket
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import psutil
 from meshtrace.hardware.source import read_text
 
 _LISTEN = "0A"
+_ANY = ("0.0.0.0", "::")
 
 
 @dataclass(frozen=True)
@@ -57,21 +59,22 @@ def is_this_host(addresses: Collection[str]) -> bool:
 def find(programs: Collection[str], addresses: Collection[str], port: int) -> Listener | None:
     for listener in all_listeners(programs):
         bound = {listener.address, *addresses}
-        reached = listener.address in addresses or not bound.isdisjoint(("0.0.0.0", "::"))
+        reached = listener.address in addresses or not bound.isdisjoint(_ANY)
         if listener.port == port and reached:
             return listener
     return None
 
 
-def all_listeners(programs: Collection[str]) -> list[Listener]:
-    """The listening sockets, in our network namespace, of the outermost process of each engine."""
+def all_listeners(programs: Collection[str], *, in_containers: bool = False) -> list[Listener]:
+    """The listening sockets of the outermost process of each engine; by default, in our network namespace."""
     engines = dict(_engine_processes(programs))
     listeners = []
     for process, program in engines.items():
         try:
             if process.parent() not in engines:  # Ollama's runner listens too.
                 folder = _folder(process)
-                listeners += [Listener(program, process.pid, *bound, folder) for bound in _sockets(process)]
+                sockets = _sockets(process) or (_sockets_in_container(process) if in_containers else [])
+                listeners += [Listener(program, process.pid, *bound, folder) for bound in sockets]
         except psutil.Error:
             continue
     return listeners
@@ -104,14 +107,34 @@ def _sockets_of_user(process: psutil.Process) -> list[tuple[str, int]]:
     own_namespace = read_text("/proc/self/net/route"), read_text("/proc/self/net/if_inet6")
     if own_namespace != tuple(read_text(f"/proc/{process.pid}/net/{name}") for name in ("route", "if_inet6")):
         return []
+    return _sockets_by_owner(process)
+
+
+def _sockets_in_container(process: psutil.Process) -> list[tuple[str, int]]:
+    """At the container's own address, which is how its host reaches it."""
+    routes = read_text(f"/proc/{process.pid}/net/fib_trie") or ""
+    own = [found for found in re.findall(r"(\S+)\s+/32 host LOCAL", routes) if not found.startswith("127.")]
+    reachable = ((own[0] if own and at in _ANY else at, port) for at, port in _sockets_by_owner(process))
+    return [(address, port) for address, port in reachable if address in own]
+
+
+def _sockets_by_owner(process: psutil.Process) -> list[tuple[str, int]]:
     found = []
     for table in ("tcp", "tcp6"):
-        for row in map(str.split, (read_text(f"/proc/self/net/{table}") or "").splitlines()[1:]):
-            if row[3] == _LISTEN and int(row[7]) == process.uids().effective:
+        for row in map(str.split, (read_text(f"/proc/{process.pid}/net/{table}") or "").splitlines()[1:]):
+            if row[3] == _LISTEN and int(row[7]) == process.uids().effective and _may_hold(process, row[9]):
                 address, _, port = row[1].partition(":")
                 words = (bytes.fromhex(address[at : at + 8])[::-1] for at in range(0, len(address), 8))
                 found.append((str(ipaddress.ip_address(b"".join(words))), int(port, 16)))
     return found
+
+
+def _may_hold(process: psutil.Process, inode: str) -> bool:
+    try:
+        links = [os.path.realpath(path) for path in Path(f"/proc/{process.pid}/fd").iterdir()]
+    except OSError:  # Hidden from us, so its user is all that there is to go by.
+        return True
+    return any(link.endswith(f"socket:[{inode}]") for link in links)
 
 
 def _folder(process: psutil.Process) -> Path:

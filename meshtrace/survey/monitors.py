@@ -50,9 +50,12 @@ class MonitorClient:
             return named.hostname == called.hostname and named.port in (None, called.port)
         return not listeners.addresses_of(urlsplit(self._address.url).hostname or "").isdisjoint(addresses)
 
-    def engine_at(self, port: int, kind: Engine | None) -> remote.MonitoredEngine | None:
+    def engine_at(
+        self, addresses: Collection[str], port: int, kind: Engine | None
+    ) -> remote.MonitoredEngine | None:
         engines = self._bulletin.engines if self._bulletin else ()
         matches = [engine for engine in engines if engine.port == port]
+        matches = [engine for engine in matches if urlsplit(engine.key).hostname in addresses] or matches
         if not matches and self._address.engine_url:  # The app's port may be a container's published one.
             matches = [engine for engine in engines if kind in (engine.engine, "openai", None)]
         return matches[0] if len(matches) == 1 else None

@@ -31,6 +31,7 @@ class Site:
         self._processes = processes
         self._monitors = monitors
         self._metadata = Metadata(endpoint)
+        self._addresses: set[str] = set()
         self._public = True
         self._located_ns = monotonic_ns()
         self._asked_ns: dict[str, int] = {}
@@ -39,7 +40,7 @@ class Site:
 
     @property
     def monitored(self) -> MonitoredEngine | None:
-        return self.monitor.engine_at(self._port, self._engine) if self.monitor else None
+        return self.monitor.engine_at(self._addresses, self._port, self._engine) if self.monitor else None
 
     def needs_locating(self) -> bool:
         if self.listener:
@@ -48,7 +49,7 @@ class Site:
 
     def locate(self) -> None:
         self._located_ns = monotonic_ns()
-        addresses = listeners.addresses_of(urlsplit(self._endpoint).hostname or "")
+        addresses = self._addresses = listeners.addresses_of(urlsplit(self._endpoint).hostname or "")
         self._public = not addresses or any(ipaddress.ip_address(address).is_global for address in addresses)
         self.monitor = next((one for one in self._monitors if one.serves(self._endpoint, addresses)), None)
         here = listeners.is_this_host(addresses)

@@ -23,12 +23,14 @@ from meshtrace.tracing.live import LiveRequest, LiveSpan
 
 _SPAN_BYTES = 600  # Roughly what a span costs while it is queued.
 _DIAGNOSIS_WAIT_S = 5.0
+_LONGEST_DEFERRAL_NS = 120 * NS_PER_S  # Well within the history of readings.
 
 
 class Recorder:
     def __init__(self) -> None:
         self.identifiers = Identifiers()
         self.closed = False
+        self.deferring = False  # Finished requests then wait for the worker for as long as they safely can.
         self.open_requests: dict[int, LiveRequest] = {}
         self.traffic: dict[str, Traffic] = {}
         self.wanted = threading.Event()  # Somebody is waiting for the worker.
@@ -170,6 +172,7 @@ class Recorder:
                 request = _part_of(request, span)
                 self.enqueue(request)
         if request.end_ns and not request.assessed and not self.closed:
+            self.deferring = False
             self.wait_until_assessed(_DIAGNOSIS_WAIT_S)
         return request.diagnosis
 
@@ -198,6 +201,8 @@ class Recorder:
 
     def take(self, most: int) -> list[LiveRequest]:
         with self._lock:
+            if self.deferring and self._finished and self._queued_bytes < limits.QUEUE_BYTES / 2:
+                most = most if monotonic_ns() - self._finished[0].end_ns > _LONGEST_DEFERRAL_NS else 0
             taken = [self._finished.popleft() for _ in range(min(most, len(self._finished)))]
             self._queued_bytes -= sum(request.held_bytes for request in taken)
         return taken

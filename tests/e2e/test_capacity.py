@@ -33,7 +33,7 @@ def test_the_kv_figure_is_what_llama_server_allocates(as_json, tmp_path, context
 @pytest.mark.parametrize("name", ["ollama", "llama"])
 def test_a_reduced_matrix_moves_from_decode_to_prefill_to_queue(request, as_json, tmp_path, name):
     server = request.getfixturevalue(name)
-    matrix = ("--input-tokens", "64,448", "--output-tokens", 56, "--concurrency", "1,4", "--requests", 2)
+    matrix = ("--input-tokens", "56,512", "--output-tokens", 32, "--concurrency", "1,4", "--requests", 2)
     results = as_json(
         "bench",
         "--url",

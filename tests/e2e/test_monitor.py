@@ -78,3 +78,16 @@ def test_unknown_without_a_monitor_and_right_with_one(far, tmp_path, monkeypatch
 
             page = real_engines.http(f"{url}/metrics", headers={"Authorization": f"Bearer {TOKEN}"})
             assert Page(page.decode()).value("meshtrace_memory_limit_bytes", domain="dram")
+
+
+def test_a_monitor_on_the_host_finds_an_engine_in_a_container(far, tmp_path, monkeypatch):
+    port = real_engines.free_port()
+    with (
+        real_engines.llama_server("--host", "0.0.0.0", host=FAR, launcher=far) as server,
+        real_engines.serving(["meshtrace", "monitor", "--port", port], f"http://127.0.0.1:{port}/healthz"),
+    ):
+        monkeypatch.setenv("MESHTRACE_MONITOR_URL", f"{server.url}=http://127.0.0.1:{port}")
+        traced = Traced(tmp_path / "journal")
+        clients.ask("http_client", server.url, COMPATIBLE, False, tokens=64)
+        evidence = {one["name"] for one in traced.one()["diagnosis"]["evidence"]}
+    assert {"bytes_per_step", "dram_bandwidth", "batch_size"} <= evidence

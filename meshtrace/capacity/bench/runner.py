@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import random
 import secrets
@@ -64,15 +65,24 @@ class Runner:
         self._target, self._tasks = target, tasks
         self._scratch = scratch
         self._seed, self._timeout_s, self._prefix_cache = seed, timeout_s, prefix_cache
+        self._loop = (
+            asyncio.new_event_loop()
+        )  # One for all the cells: an async agent's clients belong to a loop.
         self._tokens_per_word = 1.1
         self._bare_tokens = {task: len(task.prompt) / _CHARS_PER_TOKEN for task in tasks}
+
+    def close(self) -> None:
+        if pending := asyncio.all_tasks(self._loop):
+            for task in pending:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.gather(*pending, return_exceptions=True))
+        self._loop.close()
 
     def first_request(self) -> tuple[Timing, bool]:
         """Its timing, and whether the model had really been unloaded."""
         unloaded = self._target.unload()
-        timing = self._attempt(
-            "cold load" if unloaded else "first request", Task("first", "Say hello."), "Say hello.", 4
-        )
+        name, task = "cold load" if unloaded else "first request", Task("first", "Say hello.")
+        timing = self._loop.run_until_complete(self._attempt(name, task, task.prompt, 4))
         self._collect([timing])
         if timing.outcome in ("error", "timeout"):
             raise InputError(f"the first request failed, so nothing was measured: {timing.error}")
@@ -84,7 +94,8 @@ class Runner:
             return
 
         def counted(task: Task, words: int) -> int | None:
-            return self._attempt("probe", task, self._prompt(task, words, 0, unique=True), 1).input_tokens
+            probe = self._attempt("probe", task, self._prompt(task, words, 0, unique=True), 1)
+            return self._loop.run_until_complete(probe).input_tokens
 
         probed = self._tasks[:_MOST_PROBED_TASKS]
         bare = [counted(task, 0) for task in probed]
@@ -99,7 +110,7 @@ class Runner:
     def run(self, cell: Cell, requests: int, advance: Callable[[], None]) -> list[Timing]:
         timings: list[Timing] = []
 
-        def attempt(number: int, due_ns: int, measured: bool) -> None:
+        async def attempt(number: int, due_ns: int, measured: bool) -> None:
             task = self._tasks[number % len(self._tasks)]
             words = round((cell.input_tokens - self._bare_tokens[task]) / self._tokens_per_word)
             prompt = self._prompt(task, words, number, unique=not self._prefix_cache)
@@ -112,7 +123,13 @@ class Runner:
             if measured:
                 advance()
 
-        Drive(cell.load, requests, attempt).run()
+        recorder = switch.recorder
+        assert recorder
+        recorder.deferring = True  # The classifier would take the interpreter from the streams.
+        try:
+            self._loop.run_until_complete(Drive(cell.load, requests, attempt).run())
+        finally:
+            recorder.deferring = False
         self._collect(timings)
         return sorted(timings, key=lambda timing: timing.due_ns)
 
@@ -122,7 +139,7 @@ class Runner:
         notes = filler(words, random.Random(f"{self._seed} {number if unique else 0}"))
         return f"{ticket} Old notes, to be ignored: {notes}\n\n{task.prompt}"
 
-    def _attempt(
+    async def _attempt(
         self,
         name: str,
         task: Task,
@@ -138,12 +155,12 @@ class Runner:
         request.backdate(due_ns or span.start_ns)  # A paced request's latency counts from when it was due.
         timing, failure = Timing(task.name, measured, request.start_ns, lag_s), None
         try:
-            answer = self._target.ask(prompt, most_tokens, self._timeout_s)
+            answer = await asyncio.wait_for(self._target.ask(prompt, most_tokens), self._timeout_s)
             end_ns, timing.input_tokens = answer.received_ns or time.monotonic_ns(), answer.input_tokens
             if request.reject_reason is None:  # The user's agent may have rejected its own answer.
                 request.reject_reason = task.breach(answer.text)
             timing.outcome = "accepted" if request.reject_reason is None else "rejected"
-        except (Exception, SystemExit) as error:
+        except Exception as error:
             failure, end_ns = error, time.monotonic_ns()
             timing.outcome = "timeout" if outcome_of(error) == "timeout" else "error"
             timing.error = f"{type(error).__name__}: {error}".removesuffix(": ")

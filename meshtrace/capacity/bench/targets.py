@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
+import functools
 import hashlib
-import http.client
 import inspect
 import ipaddress
 import json
@@ -14,11 +15,13 @@ import pkgutil
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from meshtrace.capacity.bench import streams
 from meshtrace.engines import PROGRAMS
 from meshtrace.engines.metadata import fetch
 from meshtrace.engines.reply import Json, child, children, count, name, parse
@@ -45,7 +48,7 @@ class Target:
     is_local = True
     description: dict[str, Any]
 
-    def ask(self, prompt: str, most_tokens: int | None, timeout_s: float) -> Answer:
+    async def ask(self, prompt: str, most_tokens: int | None) -> Answer:
         raise NotImplementedError
 
     def unload(self) -> bool:
@@ -57,8 +60,6 @@ class Target:
 
 
 class Engine(Target):
-    """http.client knows no proxy variable and follows no redirect."""
-
     def __init__(self, url: str, model: str | None, context_tokens: int, *, allow_remote: bool) -> None:
         self._url = url.removesuffix("/v1")
         self._parts = urlsplit(self._url)
@@ -93,22 +94,26 @@ class Engine(Target):
             "tools": "fixtures",
         }
 
-    def ask(self, prompt: str, most_tokens: int | None, timeout_s: float) -> Answer:
+    async def ask(self, prompt: str, most_tokens: int | None) -> Answer:
         body: Json = {"model": self._model, "messages": [{"role": "user", "content": prompt}], "stream": True}
         if self._native:  # One context size for the whole matrix, or each change would load the model again.
             body["options"] = {"num_predict": most_tokens, "temperature": 0, "num_ctx": self._context_tokens}
         else:
             body |= {"max_tokens": most_tokens, "temperature": 0, "stream_options": {"include_usage": True}}
-        data = b"".join(
-            self._stream("/api/chat" if self._native else "/v1/chat/completions", body, timeout_s)
-        )
-        return _answer(data, time.monotonic_ns())
+        path = "/api/chat" if self._native else "/v1/chat/completions"
+        response = await streams.post(self._url + path, self._headers, json.dumps(body).encode())
+        if response.status != 200:
+            raise EngineError(
+                f"status {response.status}: {response.body[:300].decode(errors='replace')}", response.status
+            )
+        return _answer(response.body, response.received_ns)
 
     def unload(self) -> bool:
         if not self._native:
             return False
-        with contextlib.suppress(OSError, EngineError, http.client.HTTPException):
-            list(self._stream("/api/chat", {"model": self._model, "messages": [], "keep_alive": 0}, 60))
+        with contextlib.suppress(OSError):
+            body = json.dumps({"model": self._model, "messages": [], "keep_alive": 0}).encode()
+            fetch(f"{self._url}/api/chat", body, self._headers, timeout_s=60)
         for _ in range(100):
             if all(name(entry, "name") != self._model for entry in children(self._get("/api/ps"), "models")):
                 return True
@@ -117,20 +122,6 @@ class Engine(Target):
 
     def is_up(self) -> bool:
         return bool(self._get("/v1/models"))
-
-    def _stream(self, path: str, body: Json, timeout_s: float) -> Iterator[bytes]:
-        parts, deadline = self._parts, time.monotonic() + timeout_s
-        connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        with contextlib.closing(connect(parts.hostname or "", parts.port, timeout=timeout_s)) as connection:
-            connection.request("POST", parts.path + path, json.dumps(body).encode(), self._headers)
-            with connection.getresponse() as response:
-                if response.status != 200:
-                    said = response.read(300).decode(errors="replace")
-                    raise EngineError(f"status {response.status}: {said}", response.status)
-                while data := response.read1(2**16):
-                    yield data
-                    if time.monotonic() > deadline:
-                        raise TimeoutError
 
     def _get(self, path: str, *, strict: bool = False) -> Json:
         try:
@@ -219,22 +210,31 @@ class Agent(Target):
             "digest": None,
             "tools": tools,
         }
-        self._loop = asyncio.new_event_loop()  # One, since an async agent's clients belong to a loop.
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    def ask(self, prompt: str, most_tokens: int | None, timeout_s: float) -> Answer:
-        started = time.monotonic()
-        result = self._function(prompt, **({"max_tokens": most_tokens} if self.takes_a_cap else {}))
-        if inspect.isawaitable(result) or inspect.isasyncgen(result):
-            result = asyncio.run_coroutine_threadsafe(
-                asyncio.wait_for(_awaited(result), timeout_s), self._loop
-            ).result()
-        elif inspect.isgenerator(result):
-            result = "".join(map(str, result))
-        if time.monotonic() - started > timeout_s:  # A plain function cannot be interrupted.
-            raise TimeoutError
+    async def ask(self, prompt: str, most_tokens: int | None) -> Answer:
+        call = functools.partial(
+            self._function, prompt, **({"max_tokens": most_tokens} if self.takes_a_cap else {})
+        )
+        is_async = inspect.iscoroutinefunction(self._function) or inspect.isasyncgenfunction(self._function)
+        result = call() if is_async else await _in_a_thread(call)
+        if inspect.isasyncgen(result):
+            result = "".join([str(piece) async for piece in result])
+        elif inspect.isawaitable(result):
+            result = await result
         return Answer(result if isinstance(result, str) else json.dumps(result, default=str))
 
 
-async def _awaited(result: Any) -> Any:
-    return "".join([str(piece) async for piece in result]) if inspect.isasyncgen(result) else await result
+def _in_a_thread(call: Callable[[], Any]) -> Awaitable[Any]:
+    """Not a pool's thread, which a timeout or Ctrl-C would have to wait for."""
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result = call()
+            outcome.set_result("".join(map(str, result)) if inspect.isgenerator(result) else result)
+        except BaseException as error:
+            outcome.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return asyncio.wrap_future(outcome)

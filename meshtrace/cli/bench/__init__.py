@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import hashlib
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -26,7 +26,6 @@ from meshtrace.engines import ollama
 
 T = TypeVar("T", int, float)
 _CONTEXT_MARGIN = 1.1
-_SWITCH_INTERVAL_S = 0.0005  # A stream's thread must not wait Python's usual 5 ms behind the classifier.
 
 
 def _list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
@@ -111,30 +110,37 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("MESHTRACE_DISABLED is set, so there would be no verdicts")
     if max(arguments.concurrency) > MOST_IN_FLIGHT:
         raise CommandError(f"--concurrency can be {MOST_IN_FLIGHT} at the most")
+    _allow_enough_sockets()
     mix = tasks.from_file(arguments.tasks) if arguments.tasks else tasks.built_in(arguments.seed)
-    usual_interval_s = sys.getswitchinterval()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder, "journal")
         lifecycle.init("meshtrace-bench", journal=scratch, console=False)  # Before the agent's module can.
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         try:
             target = _target(arguments)
             store = Store(arguments.output, _settings(arguments, target, mix), resume=arguments.resume)
             runner = Runner(
                 target, mix, scratch, arguments.seed, arguments.timeout, prefix_cache=arguments.prefix_cache
             )
-            status = _measure(arguments, target, runner, store)
+            with contextlib.closing(runner):
+                status = _measure(arguments, target, runner, store)
             results = store.save(arguments.slo, arguments.min_accepted)
         except OSError as error:
             raise CommandError(f"cannot write in {arguments.output}: {error.strerror}") from error
         finally:
-            sys.setswitchinterval(usual_interval_s)
             lifecycle.shutdown(1)
     if arguments.json:
         inputs.print_json(results)
     else:
         view.show(terminal.console(), results, store.folder)
     return status
+
+
+def _allow_enough_sockets() -> None:
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * MOST_IN_FLIGHT), hard))
 
 
 def _target(arguments: argparse.Namespace) -> targets.Target:
