@@ -11,50 +11,54 @@ import meshtrace
 from benchmarks.accuracy.plants import statement
 from benchmarks.accuracy.subjects import ESSAY, Served
 from meshtrace.engines import gguf
-from meshtrace.report import what_if
+from meshtrace.report.what_if import WhatIf
 from tests.support import real_engines
 
-_ROUNDS = 8
-BASE = {"tool_s": 1.0, "lines": 16, "tokens": 96}
+_LINES = (5, 9, 11, 13, 15, 17, 21)  # Of the prompt, for each request. Real prompts vary too.
 
 
-def answer(name, engine, tool_s, lines, tokens):
+def answer(name, engine, lines, tool_s=1.0, tokens=64):
     with meshtrace.request(name):
         with meshtrace.tool("rates"):
             time.sleep(tool_s)
         engine.ask(statement(lines) + ESSAY, tokens)
 
 
-def main():
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        real_engines.llama_server() as eight_bits,
-        real_engines.llama_server(kind="Q4_K_M") as four_bits,
-    ):
+def measure(journal):
+    with real_engines.llama_server() as eight_bits, real_engines.llama_server(kind="Q4_K_M") as four_bits:
         engine, smaller = Served("llama-server", eight_bits), Served("llama-server", four_bits)
         size = gguf.read_facts(real_engines.gguf("Q4_K_M")).step_bytes
         variants = {
-            "base": (engine, BASE),
-            "tool rates twice as fast": (engine, BASE | {"tool_s": 0.5}),
-            "half the output tokens": (engine, BASE | {"tokens": 48}),
-            "half the prompt tokens": (engine, BASE | {"lines": 7}),  # The question and its template stay.
-            f"weights of {size / 1e6:.0f}MB": (smaller, BASE),
+            "unchanged": lambda name, lines: answer(name, engine, lines),
+            "tool rates twice as fast": lambda name, lines: answer(name, engine, lines, tool_s=0.5),
+            "half the output tokens": lambda name, lines: answer(name, engine, lines, tokens=32),
+            # The question and its template stay, and are as long as three lines.
+            "half the prompt tokens": lambda name, lines: answer(name, engine, (lines - 3) // 2),
+            f"weights of {size / 1e6:.0f}MB": lambda name, lines: answer(name, smaller, lines),
         }
         engine.ask(), smaller.ask()
-        meshtrace.init(journal=Path(folder, "journal"))
-        order = random.Random(1)
-        for _ in range(_ROUNDS):  # Interleaved, so that a drift of the machine falls on all alike.
-            for name in order.sample(list(variants), len(variants)):
-                answer(name, variants[name][0], **variants[name][1])
+        meshtrace.init(journal=journal)
+        work = [(name, lines) for name in variants for lines in _LINES]
+        random.Random(1).shuffle(work)  # So that a drift of the machine falls on all alike.
+        for name, lines in work:
+            variants[name](name, lines)
         meshtrace.shutdown()
-        entries = [json.loads(line) for line in Path(folder, "journal").read_text().splitlines()]
+    entries = [json.loads(line) for line in journal.read_text().splitlines()]
+    return {name: [entry for entry in entries if entry["name"] == name] for name in variants}
 
-    base = [entry for entry in entries if entry["name"] == "base"]
-    print(f"Medians of {_ROUNDS}. Unchanged: {statistics.median(one['duration_s'] for one in base):.2f} s\n")
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        runs = measure(Path(folder, "journal"))
+    medians_s = {name: statistics.median(entry["duration_s"] for entry in run) for name, run in runs.items()}
+    unchanged = runs.pop("unchanged")
+    print(f"p50 of {len(unchanged)} requests. Unchanged: {medians_s['unchanged']:.2f} s\n")
     print("| Change | Estimated, s | Measured, s | Error |\n|---|---|---|---|")
-    for name in list(variants)[1:]:
-        estimated = statistics.median(map(what_if.parse(name).duration_s, base))
-        measured = statistics.median(entry["duration_s"] for entry in entries if entry["name"] == name)
+    for name in runs:
+        trial = WhatIf(name)
+        for entry in unchanged:
+            trial.add("agent", entry)
+        estimated, measured = trial.result("agent")["latency_s"]["p50"], medians_s[name]
         print(f"| {name} | {estimated:.2f} | {measured:.2f} | {estimated / measured - 1:+.1%} |")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 def within(timeout_s: float, force_flush: Callable[[int], object] | None) -> bool:
     """Runs an OpenTelemetry provider's `force_flush`, and stops waiting for it after the timeout."""
-    if force_flush is None:
+    if force_flush is None or not threading.main_thread().is_alive():  # At exit, a provider flushes itself.
         return True
     succeeded = threading.Event()
 
@@ -21,7 +21,7 @@ def within(timeout_s: float, force_flush: Callable[[int], object] | None) -> boo
     thread = threading.Thread(target=run, name="meshtrace-flush", daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # The interpreter is ending, and the provider's own exit handler will flush it.
+    except RuntimeError:  # No more threads can be started.
         return False
     thread.join(timeout_s)
     return succeeded.is_set()

@@ -43,7 +43,7 @@ class NvmlSource(Source):
             count = pynvml.nvmlDeviceGetCount()
         except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded) as error:
             raise AbsentError("no NVIDIA driver was found") from error
-        except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError) as error:
+        except (pynvml.NVMLError, _mismatch(pynvml)) as error:
             raise DownError(f"NVML does not start: {error}") from error
         if not count:
             raise AbsentError("the NVIDIA driver sees no GPU")
@@ -67,6 +67,11 @@ class NvmlSource(Source):
                 nvml.nvmlShutdown()  # Counted by the library, so the app's own use of NVML goes on.
             except nvml.NVMLError:
                 return
+
+
+def _mismatch(nvml: Any) -> type[Exception]:
+    """It is not an NVMLError, and older bindings do not have it."""
+    return getattr(nvml, "NVMLLibraryMismatchError", nvml.NVMLError_LibRmVersionMismatch)  # type: ignore[no-any-return]
 
 
 def _in_cuda_order(gpus: Sequence[_Gpu], count: int) -> list[_Gpu]:
@@ -211,7 +216,7 @@ class _Gpu:
             return None
         try:
             return getattr(nvml, function)(*arguments)
-        except (nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound, nvml.NVMLLibraryMismatchError):
+        except (nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound, _mismatch(nvml)):
             self._unsupported.add(function)
         except (nvml.NVMLError_GpuIsLost, nvml.NVMLError_Uninitialized, nvml.NVMLError_Unknown):
             self._lost = True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ from meshtrace import quantities
 from meshtrace.diagnosis import thresholds
 from meshtrace.records import PHASES, WAITING_PHASES
 from meshtrace.report import SHAPE_ERRORS, Entry, InputError
+from meshtrace.report.context_cost import ContextCost
 from meshtrace.report.percentiles import spread
 from meshtrace.report.replay import Span, replay, spans_of
 
@@ -23,6 +24,7 @@ EXAMPLES = (
 _WORDS = {"half": 0.5, "a third": 1 / 3, "a quarter": 0.25, "twice": 2, "double": 2, "triple": 3}
 _WORDS |= {word: value for value, word in enumerate(("two", "three", "four", "five"), 2)} | {"ten": 10}
 _AMOUNT = rf"(?P<amount>{'|'.join(_WORDS)}|\d*\.?\d+ ?%?)(?: ?(?:x|×|times))?"  # noqa: RUF001
+_PROBE_S = 1e-7
 _QUEUES = "Waits stay as they were, though faster work would also shorten the queue."
 _ASSUMED = "Where no ceiling was known, memory was assumed to bind decode. That is the best case."
 _NOT_MEMORY = "Where memory did not bind decode, it gained nothing."
@@ -38,11 +40,14 @@ class Change:
     tools: dict[str, float] = field(default_factory=dict)  # What each one's time is multiplied by.
     phases: dict[str, float] = field(default_factory=dict)
     output_tokens: float = 1
+    prompt_tokens: float = 1
     weight_bytes: float | None = None
     bytes_per_s: float | None = None
     caveats: dict[str, None] = field(default_factory=dict)
 
-    def duration_s(self, entry: Entry) -> float:
+    def duration_s(self, entry: Entry, context_s: float = 0) -> float:
+        """`context_s` is what each token of context adds to a decode step."""
+
         def factor(span: Span, parent: Span | None, tool: str | None) -> float:
             phase = span["phase"]
             scale = self.phases.get(phase, 1)
@@ -50,7 +55,11 @@ class Change:
                 return scale * self.tools.get(tool or "", 1)
             if phase == "decode":
                 call = (parent or {}).get("call") or {}
-                return scale * self._fewer_steps(call) * self._step_time(call, entry)
+                return (
+                    scale
+                    * self._fewer_steps(call)
+                    * (self._step_time(call, entry) + self._context(call, context_s))
+                )
             return scale
 
         return replay(entry, factor)
@@ -58,6 +67,13 @@ class Change:
     def _fewer_steps(self, call: dict[str, Any]) -> float:
         tokens = call.get("output_tokens") or 0  # The first comes out of prefill.
         return max(tokens * self.output_tokens - 1, 0) / (tokens - 1) if tokens > 1 else self.output_tokens
+
+    def _context(self, call: dict[str, Any], context_s: float) -> float:
+        if not (context_s and call.get("decode_s") and call.get("decode_steps")):
+            return 0
+        more_tokens = call.get("input_tokens", 0) * (self.prompt_tokens - 1)
+        more_tokens += call.get("output_tokens", 0) * (self.output_tokens - 1) / 2
+        return float(more_tokens * context_s * call["decode_steps"] / call["decode_s"])
 
     def _step_time(self, call: dict[str, Any], entry: Entry) -> float:
         if not (self.weight_bytes or self.bytes_per_s):
@@ -113,18 +129,28 @@ class WhatIf:
         self.text = text
         self._change = parse(text)
         self._durations_s: dict[str, array[float]] = {}
+        # The cost of context is known only after the last request, so each keeps how much it depends on that.
+        self._sensitivities: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self._costs: dict[str, ContextCost] = defaultdict(ContextCost)
+        self._changes_context = (self._change.prompt_tokens, self._change.output_tokens) != (1, 1)
         self._changed: Counter[str] = Counter()
         self._tools: set[str] = set()
 
     def add(self, agent: str, entry: Entry) -> None:
+        sensitivity = 0.0
         try:
             duration_s = self._change.duration_s(entry)
+            if self._changes_context:
+                sensitivity = (self._change.duration_s(entry, _PROBE_S) - duration_s) / _PROBE_S
+                for span in spans_of(entry):
+                    self._costs[agent].add(span.get("call") or {})
             if self._change.tools and len(self._tools) < 100:
                 self._tools.update(str(span["name"]) for span in spans_of(entry) if span["kind"] == "tool")
         except (*SHAPE_ERRORS, ZeroDivisionError):
             self._change.caveats["Requests whose spans are damaged were left as they were."] = None
             duration_s = entry["duration_s"]
         self._durations_s.setdefault(agent, array("d")).append(duration_s)
+        self._sensitivities[agent].append(sensitivity)
         self._changed[agent] += abs(duration_s - entry["duration_s"]) > 1e-5
 
     def check(self) -> None:
@@ -135,11 +161,17 @@ class WhatIf:
             )
 
     def result(self, agent: str) -> dict[str, Any]:
+        context_s, left_out = self._costs[agent].seconds_per_token, list(self._change.caveats)
+        if self._changes_context and context_s is None:
+            left_out.append(
+                "A shorter context also makes each step faster, but these calls do not show by how much."
+            )
+        pairs = zip(self._durations_s[agent], self._sensitivities[agent], strict=True)
         return {
             "change": self.text,
-            "latency_s": spread(self._durations_s[agent]),
+            "latency_s": spread(max(one_s + slope * (context_s or 0), 0) for one_s, slope in pairs),
             "requests_changed": self._changed[agent],
-            "leaves_out": list(self._change.caveats),
+            "leaves_out": left_out,
         }
 
 
@@ -177,9 +209,8 @@ def _tokens(change: Change, found: re.Match[str]) -> None:
         change.output_tokens *= amount
     else:
         change.phases["prefill"] = change.phases.get("prefill", 1) * amount
-        change.caveats[
-            "Prefill is taken to be proportional to the prompt, and decode not to depend on it."
-        ] = None
+        change.prompt_tokens *= amount
+        change.caveats["Prefill is taken to be proportional to the prompt."] = None
 
 
 def _weights(change: Change, found: re.Match[str]) -> None:

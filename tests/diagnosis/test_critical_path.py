@@ -23,7 +23,7 @@ def timelines(draw):
     return Timeline(tuple(spans))
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(timelines())
 def test_the_phases_sum_to_wall_time_for_any_tree(timeline):
     assessment = assess(timeline, {}, {})

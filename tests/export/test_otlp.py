@@ -118,8 +118,11 @@ def test_export_resumes_when_the_collector_restarts(monkeypatch):
         pass
     assert not meshtrace.flush(0.2)
     with OtlpSink(port=first.port) as second:
-        meshtrace.flush(10)
-    assert [span.name for span in second.spans()] == ["during"]
+        meshtrace.request("after")(lambda: None)()
+        assert meshtrace.flush(10)
+    # Whether the first is retried depends on the exporter's version. If not, it is counted.
+    arrived = [span.name for span in second.spans()]
+    assert "after" in arrived and len(arrived) + faults.dropped().get("otlp_span", 0) == 2
 
 
 def test_a_stalled_collector_holds_up_no_request_and_the_queue_is_bounded(tmp_path, monkeypatch):

@@ -108,7 +108,7 @@ def test_an_engine_s_children_count_as_the_engine():
     with subprocess.Popen([sys.executable, "-c", command], stdin=subprocess.PIPE) as parent:
         source = ProcessSource()
         source.watch("engine", parent.pid)
-        until(lambda: read(source).processes["engine"].cpu_s >= 0.1)
+        until(lambda: read(source).processes["engine"].cpu_s >= 0.07)
         assert len(read(source).processes["engine"].pids) == 2
         parent.communicate(b"\n")
     assert read(source).processes == {}

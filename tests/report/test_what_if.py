@@ -74,3 +74,15 @@ def test_it_says_what_it_leaves_out_and_names_a_tool_that_is_not_there(command, 
     assert "The tools are: search" in command(
         "report", path, "--what-if", "tool serach twice as fast", status=2
     )
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected_s"), [(range(400, 1601, 200), 1 + 0.55), ([1000] * 7, 1 + 1.05)]
+)
+def test_a_shorter_prompt_speeds_up_decode_where_the_journal_shows_by_how_much(lengths, expected_s):
+    trial = what_if.WhatIf("half the prompt tokens")
+    for tokens in lengths:
+        entry = request(("decode", 0, 1 + (tokens + 50) / 1000))
+        entry["spans"][1]["call"]["input_tokens"] = tokens
+        trial.add("answer", entry)
+    assert trial.result("answer")["latency_s"]["p50"] == pytest.approx(expected_s)

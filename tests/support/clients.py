@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import inspect
 import json
 import urllib.request
 from urllib.parse import urlsplit
@@ -23,7 +24,7 @@ CLIENTS = {}
 def client(*paths):
     def register(function):
         ask = function
-        if asyncio.iscoroutinefunction(function):
+        if inspect.iscoroutinefunction(function):
             ask = lambda *arguments: asyncio.run(function(*arguments))  # noqa: E731
         CLIENTS[function.__name__.removeprefix("with_")] = ask, paths or (NATIVE, COMPATIBLE)
 

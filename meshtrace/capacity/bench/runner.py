@@ -116,7 +116,7 @@ class Runner:
             prompt = self._prompt(task, words, number, unique=not self._prefix_cache)
             name = cell.label if measured else "ramp"
             timings.append(
-                self._attempt(
+                await self._attempt(
                     name, task, prompt, cell.output_tokens, due_ns if cell.load.per_s else 0, measured
                 )
             )

@@ -1,6 +1,6 @@
 """One POST, read as cheaply as asyncio allows.
 
-The client libraries take so long over each chunk that, with hundreds of streams, they would be what is measured.
+With hundreds of streams, a client library's time over each chunk would be what is measured.
 This also means no proxy and no redirect.
 """
 
