@@ -23,15 +23,15 @@ TRACERS = {
     "meshtrace": ("meshtrace", ["--editable", str(ROOT)]),
     "official": (
         "OpenTelemetry OpenAI",
-        ["opentelemetry-instrumentation-openai-v2", "opentelemetry-util-genai<1"],
+        ["opentelemetry-instrumentation-openai-v2==2.4b0", "opentelemetry-util-genai<1"],
     ),
-    "openinference": ("OpenInference", ["openinference-instrumentation-openai"]),
-    "openllmetry": ("OpenLLMetry", ["opentelemetry-instrumentation-openai"]),
-    "openlit": ("OpenLIT", ["openlit"]),
-    "logfire": ("Logfire", ["logfire"]),
+    "openinference": ("OpenInference", ["openinference-instrumentation-openai==0.1.81"]),
+    "openllmetry": ("OpenLLMetry", ["opentelemetry-instrumentation-openai==0.62.4"]),
+    "openlit": ("OpenLIT", ["openlit==1.45.0"]),
+    "logfire": ("Logfire", ["logfire==6.2.0"]),
 }
 FEW, MANY = 2, 200
-REQUESTS = {FEW: 20, MANY: 8}  # In one round.
+REQUESTS = {FEW: 10, MANY: 10}  # In one round.
 _THINKING_S = 0.004
 
 
@@ -62,7 +62,14 @@ def _environment(name):
     if not python.exists():
         subprocess.run([*uv, "venv", "--python", sys.executable, python.parents[1]], check=True)
     client = f"openai=={importlib.metadata.version('openai')}"
-    common = ["openai", "httpx", "opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"]
+    # Without a floor, the resolver may prefer the newest SDK beside a years-old instrumentation package.
+    common = [
+        "openai",
+        "httpx",
+        "opentelemetry-instrumentation>=0.55b0",
+        "opentelemetry-sdk",
+        "opentelemetry-exporter-otlp-proto-http",
+    ]
     with tempfile.NamedTemporaryFile("w") as same_client:  # Whatever a peer would prefer.
         print(client, file=same_client, flush=True)
         install = ["pip", "install", "--python", python, "--override", same_client.name]
@@ -71,14 +78,18 @@ def _environment(name):
 
 
 def _version(name):
-    package = "meshtrace" if name == "meshtrace" else TRACERS[name][1][0]
+    package = "meshtrace" if name == "meshtrace" else TRACERS[name][1][0].partition("==")[0]
     folder = next((CACHE / "peers" / name).glob("lib/*/site-packages"))
     return next(importlib.metadata.distributions(name=package, path=[str(folder)])).version
 
 
 def _round(process, chunks):
     print(json.dumps([chunks, REQUESTS[chunks]]), file=process.stdin, flush=True)
-    return next(json.loads(line[6:]) for line in process.stdout if line.startswith("round "))
+    for line in process.stdout:
+        if line.startswith("round "):
+            latency_s, foreground_s, background_s = json.loads(line[6:])
+            return latency_s, foreground_s + background_s
+    raise RuntimeError(f"{process.args[2]} has failed")
 
 
 def _rounds(count):

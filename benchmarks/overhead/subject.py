@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import statistics
 import sys
 import time
 
@@ -94,9 +95,16 @@ def answer(chunks):
 
 for line in sys.stdin:
     chunks, count = json.loads(line)
-    cpu_s, started = time.process_time(), time.perf_counter()
+    background_s, latencies_s, foreground_s = time.thread_time() - time.process_time(), [], []
     for _ in range(count):
+        cpu_s, started = time.thread_time(), time.perf_counter()
         answer(chunks)
-    caller_s = time.perf_counter() - started
+        latencies_s.append(time.perf_counter() - started)
+        foreground_s.append(time.thread_time() - cpu_s)
+    cpu_s = time.thread_time()
     flush()
-    print("round", json.dumps([caller_s / count, (time.process_time() - cpu_s) / count]), flush=True)
+    background_s += time.process_time() - cpu_s
+    # The client's own work dwarfs a tracer's, and noise only ever adds to it. So the least is taken for this
+    # thread. The other threads work in bursts, so all of their time counts.
+    figures = [statistics.mean(latencies_s), min(foreground_s), background_s / count]
+    print("round", json.dumps(figures), flush=True)

@@ -14,11 +14,16 @@ from meshtrace.engines.routes import Route
 from meshtrace.records import PULL
 
 _KEPT_FRAMES = 6  # The finish reason, the usage and the timings may each have a frame of their own.
+_FEW_LINES = 4 * _KEPT_FRAMES  # An event may take up to four lines.
 _DONE = b"[DONE]"
 _TEXT = re.compile(rb'"(?:content|response|text)":\s*"[^"]|output_text\.delta"')
 _TOKEN = re.compile(
     _TEXT.pattern
     + rb'|"(?:thinking|reasoning|reasoning_content|refusal|delta)":\s*"[^"]|"tool_calls":\s*\[\s*\{'
+)
+# What sets a frame with figures or an ending apart from one that only holds a token.
+_FIGURES = re.compile(
+    rb'(?:finish_reason|status)":\s*"|(?:usage|timings|metrics)":\s*\{|(?:done|stop)":\s*true'
 )
 _ERROR = re.compile(rb'\{\s*"(?:error":\s*["{]|object":\s*"error"|type":\s*"error")')
 
@@ -55,6 +60,8 @@ class Frames:
             self._grow(self._partial, lines[0])
             lines[0] = bytes(self._partial)
             self._partial.clear()
+        if len(lines) > _FEW_LINES and self.first_text_ns is not None and b"error" not in data + lines[0]:
+            lines = self._count_all_but_the_last(lines)
         for line in lines:
             if line:
                 self._take_line(line, at_ns)
@@ -68,8 +75,8 @@ class Frames:
             self._tail.append((bytes(self._document), self._last_ns))
 
         reply = Reply(engine=self._route.engine, size_bytes=self._pulled.size_bytes)
-        for payload, _ in self._tail:
-            if (frame := parse(payload)) is not None:
+        for position, (payload, _) in enumerate(self._tail):
+            if (position == 0 or _FIGURES.search(payload)) and (frame := parse(payload)) is not None:
                 self._route.read(frame, reply)
         reply.failed |= self._failed
         reply.complete |= self._done
@@ -81,6 +88,13 @@ class Frames:
                 break
             self.token_frames -= 1
         return reply
+
+    def _count_all_but_the_last(self, lines: list[bytes]) -> list[bytes]:
+        passed = b"\n".join([b"", *lines[:-_FEW_LINES]])
+        frames = passed.count(b"\ndata:" if self._events else b"\n{")
+        self.count += frames
+        self.token_frames += frames
+        return lines[-_FEW_LINES:]
 
     def _take_line(self, line: bytes, at_ns: int) -> None:
         if self._document is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 SCOPE = "meshtrace"
@@ -54,6 +55,11 @@ class Metric:
     labels: tuple[str, ...]  # Every series has SERVICE too.
     description: str
     buckets: tuple[float, ...] = _SECONDS
+
+    @cached_property
+    def has_exemplars(self) -> bool:
+        """Only for times. The SDK would draw a counter's with the app's `random`."""
+        return self.kind == "histogram" and self.unit == "s"
 
     @property
     def prometheus_name(self) -> str:

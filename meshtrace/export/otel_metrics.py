@@ -62,8 +62,7 @@ class OtelMetrics:
             attributes = self._attributes.get((metric, labels))
             if attributes is None:
                 attributes = self._attributes[metric, labels] = self._attributes_of(metric, labels)
-            # A counter's exemplars would be drawn with the app's `random`.
-            self._adders[metric](value, attributes, exemplar if metric.kind == "histogram" else None)
+            self._adders[metric](value, attributes, exemplar if metric.has_exemplars else None)
 
     def flush(self, timeout_s: float) -> bool:
         if self._shipper and not self._joined:

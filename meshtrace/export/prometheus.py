@@ -86,7 +86,7 @@ class PrometheusMetrics(Collector):
             if add is None:
                 child = self._instruments[metric].labels(*labels, self._service)
                 add = self._series[metric, labels] = child.inc if metric.kind == "counter" else child.observe
-            add(value, exemplar if metric.kind == "histogram" else None)
+            add(value, exemplar if metric.has_exemplars else None)
         self._unpublished = True
 
     def collect(self) -> Iterable[Family]:

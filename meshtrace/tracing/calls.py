@@ -25,6 +25,7 @@ _UNREAD_BYTES = 256 * 2**10
 # A client library takes less than this to hand over a frame. Longer, and the consumer is at work.
 _CONSUMER_PAUSE_NS = 2_000_000
 _REMEMBERED_ENDS = 512
+_TIMED_READS = 8
 
 
 class Traffic:
@@ -161,26 +162,37 @@ class WireCall(LiveCall):
         """Turns the reads so far into pauses and frames, and lets go of their bytes."""
         with self._digesting:
             reads, self._reads, self._unread_bytes = self._reads, [], 0
-            for asked_ns, arrived_ns, data in reads:
-                seen_ns = self._note_wait(asked_ns, arrived_ns)
-                if data:
-                    self._feed(data, seen_ns)
+            seen_ns = self._note_waits(reads)
+            position, middle_end = 0, len(reads) - _TIMED_READS
+            while position < len(reads):
+                # Between the first text and the last frames, only their number matters.
+                in_bulk = position < middle_end and self.frames and self.frames.first_text_ns
+                stop = middle_end if in_bulk else position + 1
+                if data := b"".join([read[2] for read in reads[position:stop]]):
+                    self._feed(data, seen_ns[stop - 1])
+                position = stop
             self.body_ended |= bool(self._message and self._message.finished)
 
-    def _note_wait(self, asked_ns: int, arrived_ns: int) -> int:
-        """Records the consumer's time before a read. Gives the latest time that the data can have come."""
-        previous_ns, self._digested_ns = self._digested_ns, arrived_ns
-        gap_ns = asked_ns - previous_ns if previous_ns else 0
-        was_waiting = gap_ns > arrived_ns - asked_ns  # The data was there before the consumer came back.
-        if not was_waiting and gap_ns < _CONSUMER_PAUSE_NS:
-            return arrived_ns
-        # Taking data that is already there is part of the consumer's time.
-        end_ns = arrived_ns if was_waiting and arrived_ns - asked_ns < _CONSUMER_PAUSE_NS // 4 else asked_ns
-        if self.pauses and self.pauses[-1][1] == previous_ns:
-            self.pauses[-1] = (self.pauses[-1][0], end_ns)
-        else:
-            self.pause(previous_ns, end_ns)
-        return self.pauses[-1][0] if self.pauses and end_ns == arrived_ns else arrived_ns
+    def _note_waits(self, reads: list[tuple[int, int, bytes]]) -> list[int]:
+        """Records the consumer's time before each read. Gives the latest time that its data can have come."""
+        seen_ns, previous_ns = [], self._digested_ns or (reads[0][0] if reads else 0)
+        start_ns, end_ns = self.pauses.pop() if self.pauses else (0, 0)  # It may go on.
+        for asked_ns, arrived_ns, _ in reads:
+            gap_ns, wait_ns = asked_ns - previous_ns, arrived_ns - asked_ns
+            was_there = gap_ns > wait_ns  # The data came before the consumer was back.
+            if was_there or gap_ns >= _CONSUMER_PAUSE_NS:
+                if end_ns != previous_ns:
+                    if end_ns:
+                        self.pause(start_ns, end_ns)
+                    start_ns = previous_ns
+                # Taking data that is already there is part of the consumer's time.
+                end_ns = arrived_ns if was_there and wait_ns < _CONSUMER_PAUSE_NS // 4 else asked_ns
+            seen_ns.append(start_ns if end_ns == arrived_ns else arrived_ns)
+            previous_ns = arrived_ns
+        if end_ns:
+            self.pause(start_ns, end_ns)
+        self._digested_ns = previous_ns
+        return seen_ns
 
     def _feed(self, data: bytes, at_ns: int) -> None:
         try:

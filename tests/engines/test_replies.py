@@ -118,3 +118,14 @@ def test_a_changed_start_is_told_from_a_changed_end():
     assert reuse(f"At 1. {manual}", f"At 2. {manual}") == (1, 0)
     assert reuse(f"{manual} At 1.", f"{manual} At 2.") == (1, 1)
     assert reuse(manual, manual.replace("Rule", "Law")) == (0, 0)
+
+
+@pytest.mark.parametrize("name", ["ollama-chat", "llama-v1-chat"])
+@pytest.mark.parametrize("failing", [False, True])
+def test_a_long_stream_in_one_piece_is_counted_like_one_in_many(name, failing):
+    first, second, *rest = Answer((REPLIES / f"{name}.stream").read_bytes()).pieces()
+    error = second[: second.index(b"{")] + b'{"error":"out of memory"}\n'
+    body = b"".join([first, *[second] * 100, error * failing, *[second] * 100, *rest])
+    results = [read(RECORDED[name][0], body, cuts) for cuts in ([900], range(0, len(body), 100))]
+    assert results[0][0] == results[1][0] and results[0][0].failed == failing
+    assert results[0][1].token_frames == results[1][1].token_frames > 200

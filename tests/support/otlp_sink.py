@@ -24,7 +24,7 @@ def _value(value):
 class OtlpSink:
     def __init__(self, protocol="http/protobuf", port=0):
         self.protocol = protocol
-        self.received = {"traces": [], "metrics": []}
+        self.received = {"traces": [], "metrics": [], "logs": []}
         self.status = 200
         self.delay_s = 0
         self.port = self._start_grpc(port) if protocol == "grpc" else self._start_http(port)
