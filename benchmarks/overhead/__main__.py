@@ -5,13 +5,14 @@ import argparse
 from benchmarks.overhead import peers, small
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--rounds", type=int, default=30)
-parser.add_argument("--only", choices=("peers", "markers", "idle", "import", "engine"), action="append")
+parser.add_argument("--rounds", type=int, default=20)
+parser.add_argument("--only", choices=("peers", "markers", "idle", "exit", "import", "engine"), action="append")
 arguments = parser.parse_args()
 parts = {
     "peers": lambda: peers.compare(arguments.rounds),
     "markers": small.markers,
     "idle": small.idle,
+    "exit": small.exiting,
     "import": small.importing,
     "engine": small.real_engine,
 }

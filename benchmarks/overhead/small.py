@@ -75,6 +75,16 @@ def idle():
         yield "An idle app, in percent of one core", float(run_python(source, **sink.env).stdout), 0.3
 
 
+def exiting():
+    source = "import time, meshtrace; meshtrace.init(); meshtrace.request(lambda: 0)(); print(time.monotonic())"
+    waits_s = []
+    for protocol in ("grpc", "http/protobuf"):
+        env = {"ENDPOINT": f"http://127.0.0.1:{real_engines.free_port()}", "PROTOCOL": protocol}
+        done = run_python(source, **{f"OTEL_EXPORTER_OTLP_{name}": value for name, value in env.items()})
+        waits_s.append(time.monotonic() - float(done.stdout))
+    yield "The exit with the Collector down, in seconds", max(waits_s), 2
+
+
 def importing():
     source = "import time; started = time.perf_counter(); import {}; print(time.perf_counter() - started)"
     ours_s, sdk_s = (
