@@ -16,6 +16,7 @@ services:
       MESHTRACE_PROMETHEUS: http://prometheus:9090
       MESHTRACE_TRACE_STORE: jaeger:4317
       MESHTRACE_KEEP_PERCENT: ${MESHTRACE_KEEP_PERCENT:-10}
+      MESHTRACE_SLOW: ${MESHTRACE_SLOW:-10s}
     volumes: [./:/etc/meshtrace:ro, queue:/var/lib/otelcol]
     ports: [127.0.0.1:4317:4317, 127.0.0.1:4318:4318]
     mem_limit: 1g

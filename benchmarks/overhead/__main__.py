@@ -6,7 +6,9 @@ from benchmarks.overhead import peers, small
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=20)
-parser.add_argument("--only", choices=("peers", "markers", "idle", "exit", "import", "engine"), action="append")
+parser.add_argument(
+    "--only", choices=("peers", "markers", "idle", "exit", "import", "engine"), action="append"
+)
 arguments = parser.parse_args()
 parts = {
     "peers": lambda: peers.compare(arguments.rounds),

@@ -76,7 +76,9 @@ def idle():
 
 
 def exiting():
-    source = "import time, meshtrace; meshtrace.init(); meshtrace.request(lambda: 0)(); print(time.monotonic())"
+    source = (
+        "import time, meshtrace; meshtrace.init(); meshtrace.request(lambda: 0)(); print(time.monotonic())"
+    )
     waits_s = []
     for protocol in ("grpc", "http/protobuf"):
         env = {"ENDPOINT": f"http://127.0.0.1:{real_engines.free_port()}", "PROTOCOL": protocol}

@@ -36,7 +36,9 @@ class Metrics(Sink):
         self._ticking = threading.RLock()
         self._siblings: Siblings | None = None
         if settings.prometheus_port:
-            self._siblings = Siblings(f"{settings.prometheus_host}:{settings.prometheus_port}")
+            self._siblings = Siblings(
+                f"{providers.service} {settings.prometheus_host}:{settings.prometheus_port}"
+            )
         elif settings.metrics:
             self._siblings = Siblings(f"{providers.service} {settings.metrics.endpoint}")
         self._prometheus = PrometheusMetrics(settings, providers.service, self._gauges, self._siblings)

@@ -39,7 +39,9 @@ class Siblings:
         return not self._others()
 
     def leads(self) -> bool:
-        return self._folder is None or _LEADER in self._locks or self._hold(_LEADER)
+        if self._folder is None or _LEADER in self._locks or self._hold(_LEADER):
+            return True
+        return not self._folder.is_dir()  # A cleaner of temporary files has removed it.
 
     def publish(self, topic: str, value: Any) -> None:
         if folder := self._folder:

@@ -40,6 +40,7 @@ class Recorder:
         self._finished: deque[LiveRequest] = deque()
         self._queued_bytes = 0
         self._overflow: Counter[tuple[str, Outcome]] = Counter()
+        self._working_routes: set[str] = set()
         self.enqueued = self._completed = 0
 
     # In the app's threads
@@ -140,9 +141,11 @@ class Recorder:
         return request
 
     def enqueue(self, request: LiveRequest) -> None:
-        if (
-            self.closed
-        ):  # In a forked child, this is the parent's request, and a lost thread may hold the lock.
+        # In a forked child, this is the parent's request, and a lost thread may hold the lock.
+        if self.closed:
+            return
+        if self._is_unrelated(request):
+            request.release()
             return
         request.held_bytes += _SPAN_BYTES * (len(request.spans) + 1)
         with self._lock:
@@ -220,8 +223,10 @@ class Recorder:
             self._progress.notify_all()
 
     def end_open_requests(self, outcome: Outcome, older_than_s: float = 0) -> int:
+        """Gives the number of those that were an agent's."""
         cutoff_ns = monotonic_ns() - older_than_s * NS_PER_S
         overdue = [request for request in self.open_requests.copy().values() if request.start_ns <= cutoff_ns]
+        cut_short = sum(not self._is_unrelated(request) for request in overdue)
         for request in overdue:
             for span in (request, *request.spans):
                 context.let_go(span)
@@ -230,7 +235,17 @@ class Recorder:
                     call.finish()
             request.outcome = request.outcome if request.end_ns else outcome
             request.finish()
-        return len(overdue)
+        return cut_short
+
+    def _is_unrelated(self, request: LiveRequest) -> bool:
+        """A flood of health checks must not fill the queue, nor be counted as its overflow."""
+        if not (request.served and request.tentative):
+            return False
+        if request.foreign or any(span.phase != "admission" for span in tuple(request.spans)):
+            if request.routed and len(self._working_routes) < limits.MODELS:
+                self._working_routes.add(request.name)
+            return False
+        return request.name not in self._working_routes
 
     def _parent_for_call(self, name: str) -> tuple[context.Context, LiveSpan | None]:
         outer, parent = context.locate()

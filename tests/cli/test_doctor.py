@@ -1,6 +1,7 @@
 import pytest
 
-from meshtrace.cli import calibrate
+from meshtrace.cli import calibrate, terminal
+from meshtrace.cli.demo import models
 from meshtrace.hardware import calibration, ceilings, listeners
 from meshtrace.records import Ceilings
 from tests.support.nvml_stand_in import NOT_SUPPORTED, VERSION_MISMATCH
@@ -68,6 +69,13 @@ def test_calibrate_refuses_a_busy_machine(command, monkeypatch):
     monkeypatch.setattr(calibrate.psutil, "cpu_percent", lambda _: 90)
     assert "90% busy" in command("calibrate", status=2)
     assert not calibration.path().exists()
+
+
+def test_the_demo_finds_an_ollama_whose_process_it_cannot_see(engine, monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", engine.url)
+    engine.pages |= {"/api/version": b'{"version": "1"}', "/v1/models": b'{"data": [{"id": "smol:latest"}]}'}
+    assert models.choose(None, "smol", terminal.console())("Name three fruits.", 8)
+    assert len(engine.received) == 1
 
 
 def test_the_demo_names_an_engine_that_is_not_there(command, engine):

@@ -7,6 +7,7 @@ from fastapi.responses import StreamingResponse
 from fastapi.testclient import TestClient
 
 import meshtrace
+from meshtrace.tracing import switch
 from tests.support.traced import Traced, calls, tree, verdict
 
 TRACE_ID = "0af7651916cd43dd8448eb211c80319c"
@@ -60,6 +61,11 @@ def test_a_streamed_response_is_one_request_under_its_route_s_template(client, t
 def test_routes_that_call_no_model_are_left_out(client, traced):
     assert [client.get(path).status_code for path in ("/health", "/missing", "/later")] == [200, 404, 200]
     assert [entry["name"] for entry in traced.all()] == ["text_completion tiny"]  # The background task's own.
+
+
+def test_health_checks_never_reach_the_queue(client, traced):
+    client.get("/health", headers={"X-Request-Start": f"t={time.time() - 1}"})
+    assert switch.recorder.enqueued == 0
 
 
 def test_a_model_route_s_refusals_count(client, traced):

@@ -25,18 +25,18 @@ Model = Callable[[str, int], str]  # Takes a prompt and the most tokens to gener
 
 def choose(engine: str | None, model: str | None, console: Console) -> Model:
     if engine != "transformers":
-        urls = (
-            [settings.http_url("--engine", engine)]
-            if engine
-            else [one.url for one in listeners.all_listeners(PROGRAMS)]
-        )
-        for url in urls:
+        for url in [settings.http_url("--engine", engine)] if engine else _local_engines():
             if served := _served(url.removesuffix("/v1"), model, console):
                 return served
         if engine:
             wanted = f"the model {model!r}" if model else "a model"
             raise CommandError(f"no Ollama or llama-server with {wanted} answers at that --engine URL")
     return _in_process(model or DEFAULT_MODEL, console)
+
+
+def _local_engines() -> list[str]:
+    # Another user's Ollama, or one in a container, answers at its usual address but shows no process.
+    return [one.url for one in listeners.all_listeners(PROGRAMS)] or [ollama.default_url()]
 
 
 def _served(url: str, model: str | None, console: Console) -> Model | None:
