@@ -101,6 +101,18 @@ def test_a_stream_left_early_ends_once_as_cancelled(engine, traced, library, lea
     assert entry["phases_s"]["other"] >= 0.05  # The call ended at its last read.
 
 
+@pytest.mark.parametrize("library", ["httpx", "requests"])
+def test_a_stream_dropped_unread_outside_any_request_ends_the_one_that_it_got(engine, traced, library):
+    hold, url = held_open(engine), f"{engine.url}/api/chat"
+    if library == "httpx":
+        httpx.Client(verify=False).send(httpx.Request("POST", url, json=BODY), stream=True)
+    else:
+        requests.post(url, json=BODY, stream=True)
+    gc.collect()
+    hold.set()
+    assert traced.one()["outcome"] == "cancelled"
+
+
 @pytest.mark.parametrize("library", ["ollama", "aiohttp"])
 def test_an_async_stream_that_is_broken_out_of(engine, traced, library):
     hold = held_open(engine)

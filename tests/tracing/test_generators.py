@@ -100,6 +100,25 @@ def test_an_async_stream_that_is_finalised_in_another_task(traced):
     }
 
 
+def test_an_async_stream_that_is_still_open_when_its_loop_ends_cleans_up_once(traced):
+    cleaned = []
+
+    @meshtrace.request
+    async def stream():
+        try:
+            yield "a"
+        finally:
+            await asyncio.sleep(0.001)
+            cleaned.append(True)
+
+    async def main():
+        await anext(tokens := stream())
+        return tokens
+
+    asyncio.run(main())
+    assert (traced.one()["outcome"], cleaned) == ("cancelled", [True])
+
+
 def test_a_marker_open_across_a_yield_and_stepped_from_many_threads(traced):
     def stream():
         with meshtrace.request("stream"):
