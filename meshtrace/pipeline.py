@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from meshtrace import faults
+from meshtrace import courtesy, faults
 from meshtrace.diagnosis import assess
 from meshtrace.export.metrics import Metrics
 from meshtrace.export.sink import Sink
@@ -48,7 +48,8 @@ class Pipeline:
             self._look_around()
             while not self._stopped and (requests := self._recorder.take(_BATCH_REQUESTS)):
                 try:
-                    self._process(requests, urgent)
+                    with courtesy.patiently(0 if urgent else requests[0].end_ns, self._recorder.wanted):
+                        self._process(requests, urgent)
                 finally:
                     self._recorder.complete(requests)
                 self._look_around()
@@ -73,6 +74,7 @@ class Pipeline:
         reports = [report for request in requests if (report := self._report(request))]
         self._metrics.count_unassessed(self._recorder.take_overflow())
         for sink in self._sinks if reports else ():
+            courtesy.give_way()
             faults.guarded(sink.write)(reports)
 
     @faults.guarded
@@ -91,6 +93,7 @@ class Pipeline:
             if frozen is None:
                 return None
             timeline = frozen.timeline
+            courtesy.give_way()
             assessment = assess(timeline, survey.readings(timeline), survey.facts(timeline, frozen.declared))
             request.diagnosis = assessment.diagnosis
             if request.aside:

@@ -1,8 +1,10 @@
 """meshtrace and five other tracers: the same client, the same canned engine, export to a local OTLP sink."""
 
 import contextlib
+import functools
 import importlib.metadata
 import json
+import operator
 import os
 import random
 import statistics
@@ -31,7 +33,8 @@ TRACERS = {
     "logfire": ("Logfire", ["logfire==6.2.0"]),
 }
 FEW, MANY = 2, 200
-REQUESTS = {FEW: 10, MANY: 10}  # In one round.
+_CPU_REQUESTS = 10
+_LATENCY_REQUESTS = 40  # Enough that the work which a tracer puts off falls within the round.
 _THINKING_S = 0.004
 
 
@@ -83,8 +86,14 @@ def _version(name):
     return next(importlib.metadata.distributions(name=package, path=[str(folder)])).version
 
 
-def _round(process, chunks):
-    print(json.dumps([chunks, REQUESTS[chunks]]), file=process.stdin, flush=True)
+def _round(process):
+    """Seconds for a request: in the caller; and of CPU, at few chunks and at many."""
+    latency_s, _ = _measure(process, FEW, _LATENCY_REQUESTS)
+    return latency_s, *(_measure(process, chunks, _CPU_REQUESTS)[1] for chunks in (FEW, MANY))
+
+
+def _measure(process, chunks, requests):
+    print(json.dumps([chunks, requests]), file=process.stdin, flush=True)
     for line in process.stdout:
         if line.startswith("round "):
             latency_s, foreground_s, background_s = json.loads(line[6:])
@@ -93,7 +102,6 @@ def _round(process, chunks):
 
 
 def _rounds(count):
-    """Each tracer's rounds: seconds in the caller and of CPU, at few chunks and then at many."""
     with contextlib.ExitStack() as stack:
         engine = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), _Engine))
         engine.handle_error = lambda *_: None
@@ -111,43 +119,49 @@ def _rounds(count):
             processes[name] = stack.enter_context(
                 subprocess.Popen(command, env=os.environ | sinks[name].env, cwd=folder, **pipes)
             )
-            _round(processes[name], FEW)
-            if name != "none" and len(sinks[name].spans()) < 6 * REQUESTS[FEW]:
+            _measure(processes[name], FEW, _CPU_REQUESTS)
+            if name != "none" and len(sinks[name].spans()) < 6 * _CPU_REQUESTS:
                 raise RuntimeError(f"{name} did not export a span for each request, call and tool")
         rounds, order = {name: [] for name in TRACERS}, random.Random(1)
         for _ in range(count):  # Interleaved, so that a drift of the machine falls on all alike.
             for name in order.sample(list(TRACERS), len(TRACERS)):
-                rounds[name].append([*_round(processes[name], FEW), *_round(processes[name], MANY)])
+                rounds[name].append(_round(processes[name]))
         return rounds
+
+
+def _quiet(rounds):
+    """The lower quartile of each figure: a shared machine's noise only ever adds."""
+    return [statistics.quantiles(column, n=4)[0] for column in zip(*rounds, strict=True)]
+
+
+def _added(rounds, untraced):
+    latency_s, few_s, many_s = map(operator.sub, _quiet(rounds), _quiet(untraced))
+    return (many_s - few_s) / (3 * (MANY - FEW)) * 1e6, latency_s * 1e3, many_s * 1e3
+
+
+def _intervals(rounds, untraced):
+    """At 90%, by resampling the rounds."""
+    draw = functools.partial(random.Random(1).choices, k=len(rounds))
+    resampled = [_added(draw(rounds), draw(untraced)) for _ in range(1000)]
+    return [statistics.quantiles(column, n=20)[::18] for column in zip(*resampled, strict=True)]
 
 
 def compare(count):
     rounds = _rounds(count)
-    print(f"\nAdded to a request of 3 streamed calls and 2 tools: median (quartiles) of {count} rounds\n")
+    untraced = rounds.pop("none")
+    print(f"\nAdded to a request of 3 streamed calls and 2 tools, with 90% intervals, in {count} rounds\n")
     print("| Tracer | CPU for a chunk, µs | Caller's latency, ms | CPU at 200 chunks a call, ms |")
     print("|---|---|---|---|")
-    medians = {}
-    for name in list(TRACERS)[1:]:
-        added = [
-            [own - base for own, base in zip(*pair, strict=True)]
-            for pair in zip(rounds[name], rounds["none"], strict=True)
-        ]
-        columns = (
-            [(many_cpu - few_cpu) / (3 * (MANY - FEW)) * 1e6 for _, few_cpu, _, many_cpu in added],
-            [figures[0] * 1e3 for figures in added],
-            [figures[3] * 1e3 for figures in added],
-        )
-        quartiles = [statistics.quantiles(column, n=4) for column in columns]
-        medians[name] = [middle for _, middle, _ in quartiles]
-        cells = " | ".join(f"{middle:.2f} ({low:.2f} to {high:.2f})" for low, middle, high in quartiles)
+    added = {name: _added(own, untraced) for name, own in rounds.items()}
+    for name, figures in added.items():
+        spreads = zip(figures, _intervals(rounds[name], untraced), strict=True)
+        cells = " | ".join(f"{figure:.1f} ({low:.1f} to {high:.1f})" for figure, (low, high) in spreads)
         print(f"| {TRACERS[name][0]} {_version(name)} | {cells} |")
-    untraced = [statistics.median(figures[column] for figures in rounds["none"]) * 1e3 for column in (0, 3)]
-    print(
-        f"\nWith no tracing: {untraced[0]:.1f} ms in the caller; {untraced[1]:.1f} ms of CPU at 200 chunks."
-    )
+    latency_s, _, many_s = _quiet(untraced)
+    print(f"\nWith no tracing: {latency_s * 1e3:.1f} ms in the caller; {many_s * 1e3:.1f} ms of CPU.")
 
-    ours = medians.pop("meshtrace")
-    best = [min(column) for column in zip(*medians.values(), strict=True)]
+    ours = added.pop("meshtrace")
+    best = [min(column) for column in zip(*added.values(), strict=True)]
     yield "Added for a streamed chunk, over the best peer's", ours[0] / best[0], 0.25
     yield "Added to the caller for a request, over the best peer's", ours[1] / best[1], 0.5
     yield "Total CPU for a request, over the best peer's", ours[2] / best[2], 1

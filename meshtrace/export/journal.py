@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from meshtrace import faults
+from meshtrace import courtesy, faults
 from meshtrace.export.journal_entry import entry
 from meshtrace.export.sink import Sink
 from meshtrace.records import Report
@@ -31,10 +31,7 @@ class Journal(Sink):
         self._descriptor: int | None = None
 
     def write(self, reports: Sequence[Report]) -> None:
-        lines = (
-            json.dumps(entry(one, self._service, self._bundle), separators=(",", ":")) for one in reports
-        )
-        unwritten = ("\n".join(lines) + "\n").encode()
+        unwritten = b"".join(map(self._line, reports))
         try:
             descriptor = self._open_locked()
             if _ends_in_mid_line(descriptor):  # A writer was killed, or the disk was full.
@@ -53,6 +50,10 @@ class Journal(Sink):
         if descriptor is not None:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
+
+    def _line(self, report: Report) -> bytes:
+        courtesy.give_way()
+        return json.dumps(entry(report, self._service, self._bundle), separators=(",", ":")).encode() + b"\n"
 
     def _open_locked(self) -> int:
         while True:

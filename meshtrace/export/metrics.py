@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from meshtrace import faults
+from meshtrace import courtesy, faults
 from meshtrace.export import gauges, names
 from meshtrace.export.measurements import Measurements
 from meshtrace.export.names import Labels, Point
@@ -47,6 +47,7 @@ class Metrics(Sink):
     def write(self, reports: Sequence[Report]) -> None:
         self._otel.follow_provider()
         for report in reports:
+            courtesy.give_way()
             self._record(list(self._measurements.of_request(report.assessment)), report)
             if report.local_engine:
                 for labels, value in gauges.derived_labels(report.assessment.usage):

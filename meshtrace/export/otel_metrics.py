@@ -10,7 +10,7 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.metrics import Observation
 
-from meshtrace import faults
+from meshtrace import courtesy, faults
 from meshtrace.export import names
 from meshtrace.export.names import Labels, Metric, Point
 from meshtrace.export.otlp import Shipper
@@ -59,6 +59,7 @@ class OtelMetrics:
         if report and self._joined and _calls_are_metered(report):
             points = [point for point in points if not point[0].name.startswith("gen_ai.")]
         for metric, labels, value in points:
+            courtesy.give_way()
             attributes = self._attributes.get((metric, labels))
             if attributes is None:
                 attributes = self._attributes[metric, labels] = self._attributes_of(metric, labels)

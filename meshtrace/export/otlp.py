@@ -11,10 +11,11 @@ import logging
 import random
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Literal
 
-from meshtrace import faults
+from meshtrace import courtesy, faults
 from meshtrace.settings import OtlpTarget
 
 Signal = Literal["traces", "metrics"]
@@ -42,6 +43,7 @@ class Shipper:
         self._interval_s = target.interval_s
         self._work = work
         self._changed = threading.Condition()
+        self._awaited = threading.Event()
         self._asked = self._served = 0
         self._delivered = True
         self._stopped = False
@@ -68,8 +70,9 @@ class Shipper:
             return self._asked
 
     def flush(self, timeout_s: float) -> bool:
-        turn = self.hurry()
         with self._changed:
+            self._awaited.set()
+            turn = self.hurry()
             return self._changed.wait_for(lambda: self._served >= turn, timeout_s) and self._delivered
 
     def stop(self) -> None:
@@ -80,10 +83,12 @@ class Shipper:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._asked > self._served or self._stopped, self._interval_s)
-                turn = self._asked
+                turn, due_ns = self._asked, 0 if self._awaited.is_set() else time.monotonic_ns()
+                self._awaited.clear()
             if self._stopped:
                 break
-            delivered = bool(faults.guarded(self._work)())
+            with courtesy.patiently(due_ns, self._awaited):
+                delivered = bool(faults.guarded(self._work)())
             with self._changed:
                 self._served, self._delivered = turn, delivered
                 self._changed.notify_all()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opentelemetry import trace
@@ -13,7 +13,7 @@ from opentelemetry.sdk import trace as sdk
 from opentelemetry.sdk.trace import sampling
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
-from meshtrace import faults
+from meshtrace import courtesy, faults
 from meshtrace.export import attributes as described
 from meshtrace.export import names
 from meshtrace.export.otlp import Shipper
@@ -85,6 +85,7 @@ class Traces(Sink):
         for span, identity in zip(timeline.spans, report.identities, strict=True):
             if identity.borrowed:
                 continue
+            courtesy.give_way()
             if span.parent is None:
                 name, attributes = span.name, described.of_request(report.assessment, self._bundle)
             else:
@@ -117,6 +118,7 @@ class Traces(Sink):
                 built.set_status(_FAILED)
             ending.append((built, span.end_ns + offset_ns))
         for built, end_ns in reversed(ending):  # The root last, as processors expect.
+            courtesy.give_way()
             built.end(end_ns)
 
 
@@ -140,6 +142,15 @@ class _Preset(IdGenerator, sampling.Sampler):
         return "decided when the request began"
 
 
+class _Batch(list[sdk.ReadableSpan]):
+    """An exporter encodes a whole batch in one call, which takes tens of milliseconds."""
+
+    def __iter__(self) -> Iterator[sdk.ReadableSpan]:
+        for span in super().__iter__():
+            courtesy.give_way()
+            yield span
+
+
 class _SpanQueue(sdk.SpanProcessor):
     def __init__(self, target: OtlpTarget) -> None:
         self.used = False
@@ -156,7 +167,7 @@ class _SpanQueue(sdk.SpanProcessor):
             self.shipper.hurry()
 
     def _ship(self) -> bool:
-        while batch := [self._spans.popleft() for _ in range(min(len(self._spans), _BATCH_SPANS))]:
+        while batch := _Batch(self._spans.popleft() for _ in range(min(len(self._spans), _BATCH_SPANS))):
             if not self.shipper.export(batch):  # The exporter has already retried until its timeout.
                 faults.drop("otlp_span", len(batch))
                 return False

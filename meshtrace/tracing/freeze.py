@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 
-from meshtrace import faults
+from meshtrace import courtesy, faults
 from meshtrace.records import (
     EMBEDDINGS,
     NS_PER_S,
@@ -65,6 +65,7 @@ class _Freezer:
     def run(self) -> Frozen | None:
         request = self._request
         for live in (request, *self._lives):
+            courtesy.give_way()
             self._add(live)
         if request.tentative and not self._counts():
             return None

@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import csv
 import json
 import signal
@@ -6,6 +8,7 @@ import time
 
 import pytest
 
+from meshtrace.capacity.bench.loop import Loop
 from tests.support.canned_engine import Answer, recorded
 from tests.support.journals import write
 from tests.support.real_engines import free_port
@@ -122,6 +125,16 @@ def test_ctrl_c_keeps_the_finished_cells_and_resume_goes_on(as_json, command, sl
     results = as_json(*options, "--resume")
     assert results["runs"][0] == kept
     assert [(cell["runs"], cell["latency_s"]["n"]) for cell in results["cells"]] == [(2, 8), (2, 8)]
+
+
+def test_ctrl_c_in_the_middle_of_a_task_is_raised_once():
+    async def step():
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(60)
+
+    with contextlib.closing(Loop()) as loop, pytest.raises(KeyboardInterrupt) as raised:
+        loop.run(asyncio.wait_for(step(), 60))
+    assert "step" not in [frame.name for frame in raised.traceback]
 
 
 def test_an_engine_that_dies_gives_counted_errors_and_the_results_are_kept(as_json, engine, slots, options):

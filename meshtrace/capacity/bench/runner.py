@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from meshtrace.capacity.bench.load import Drive, Load
+from meshtrace.capacity.bench.loop import Loop
 from meshtrace.capacity.bench.targets import EngineError, Target
 from meshtrace.capacity.bench.tasks import Task, filler
 from meshtrace.records import NS_PER_S
@@ -65,24 +66,18 @@ class Runner:
         self._target, self._tasks = target, tasks
         self._scratch = scratch
         self._seed, self._timeout_s, self._prefix_cache = seed, timeout_s, prefix_cache
-        self._loop = (
-            asyncio.new_event_loop()
-        )  # One for all the cells: an async agent's clients belong to a loop.
+        self._loop = Loop()
         self._tokens_per_word = 1.1
         self._bare_tokens = {task: len(task.prompt) / _CHARS_PER_TOKEN for task in tasks}
 
     def close(self) -> None:
-        if pending := asyncio.all_tasks(self._loop):
-            for task in pending:
-                task.cancel()
-            self._loop.run_until_complete(asyncio.gather(*pending, return_exceptions=True))
         self._loop.close()
 
     def first_request(self) -> tuple[Timing, bool]:
         """Its timing, and whether the model had really been unloaded."""
         unloaded = self._target.unload()
         name, task = "cold load" if unloaded else "first request", Task("first", "Say hello.")
-        timing = self._loop.run_until_complete(self._attempt(name, task, task.prompt, 4))
+        timing = self._loop.run(self._attempt(name, task, task.prompt, 4))
         self._collect([timing])
         if timing.outcome in ("error", "timeout"):
             raise InputError(f"the first request failed, so nothing was measured: {timing.error}")
@@ -95,7 +90,7 @@ class Runner:
 
         def counted(task: Task, words: int) -> int | None:
             probe = self._attempt("probe", task, self._prompt(task, words, 0, unique=True), 1)
-            return self._loop.run_until_complete(probe).input_tokens
+            return self._loop.run(probe).input_tokens
 
         probed = self._tasks[:_MOST_PROBED_TASKS]
         bare = [counted(task, 0) for task in probed]
@@ -127,7 +122,7 @@ class Runner:
         assert recorder
         recorder.deferring = True  # The classifier would take the interpreter from the streams.
         try:
-            self._loop.run_until_complete(Drive(cell.load, requests, attempt).run())
+            self._loop.run(Drive(cell.load, requests, attempt).run())
         finally:
             recorder.deferring = False
         self._collect(timings)
