@@ -14,7 +14,7 @@ demo: $(VENV)/has-transformers  ## A real model under four loads
 
 test: $(VENV)/has-test  ## The unit tests
 	@command -v cc >/dev/null || $(INSTALL) ziglang
-	$(BIN)/pytest --quiet --numprocesses 3 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --quiet --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/has-lint  ## ruff, mypy and the import rules
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -84,6 +85,10 @@ def as_json(capsys):
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="a skipped test fails the run")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every collection would otherwise walk all the libraries that the tests import.
 
 
 def pytest_sessionfinish(session):

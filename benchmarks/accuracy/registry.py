@@ -29,9 +29,8 @@ def throttled(models, bytes_per_s):
             left = int(end or path.stat().st_size - 1) + 1 - int(start)
             asks_where = with_body and "/blobs/" in self.path
             self.send_response(206 if "Range" in self.headers else 200)
-            self.send_header(
-                "Location", f"http://{address}/files/{name}"
-            )  # Ollama fetches a blob from there.
+            # Ollama fetches a blob from there.
+            self.send_header("Location", f"http://{address}/files/{name}")
             self.send_header("Content-Length", "0" if asks_where else str(left))
             self.end_headers()
             with path.open("rb") as file:

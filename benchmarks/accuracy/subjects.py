@@ -20,9 +20,8 @@ class Served:
         self.server = server
         self.model = server.model
         self._streams = itertools.cycle((True, False))
-        fresh = httpx.Limits(
-            max_keepalive_connections=0
-        )  # llama-server hangs up after a stream, unannounced.
+        # llama-server hangs up after a stream, unannounced.
+        fresh = httpx.Limits(max_keepalive_connections=0)
         self._client = httpx.Client(base_url=server.url, timeout=600, trust_env=False, limits=fresh)
 
     def ask(self, prompt=ESSAY, tokens=None, **options):

@@ -49,9 +49,8 @@ class Wish:
 class Budget:
     def __init__(self, model: Model, device: Device, wish: Wish) -> None:
         self._model, self._facts, self._device, self._wish = model, model.facts, device, wish
-        self._cache_scale = (
-            CACHE_TYPES[wish.cache_type] / CACHE_TYPES["f16"]
-        )  # The facts are for two-byte values.
+        # The facts are for two-byte values.
+        self._cache_scale = CACHE_TYPES[wish.cache_type] / CACHE_TYPES["f16"]
         self._overhead = _given_or(wish.overhead_bytes, _OVERHEAD_BYTES[device.domain])
         self._kv_read = self._facts.kv_bytes(wish.context_tokens) * self._cache_scale * wish.sequences
 

@@ -50,10 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
         if sys.platform == "win32":  # It has no exec. The console sends Ctrl-C to the child itself.
             signal.signal(signal.SIGINT, lambda *_: None)
             return subprocess.call(command, env=env)
-        for ignored in (
-            signal.SIGPIPE,
-            signal.SIGXFSZ,
-        ):  # By Python itself, and the program would inherit that.
+        # Python itself ignores these, and the program would inherit that.
+        for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored, signal.SIG_DFL)
         os.execvpe(command[0], command, env)
     except OSError as error:

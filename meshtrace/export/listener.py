@@ -68,7 +68,6 @@ class Listener:
 
     def _serve(self) -> None:
         while not self._stopped:
-            with contextlib.suppress(
-                OSError, ValueError, RuntimeError
-            ):  # Closed, or the interpreter is ending.
+            # Closed, or the interpreter is ending.
+            with contextlib.suppress(OSError, ValueError, RuntimeError):
                 self._server.handle_request()

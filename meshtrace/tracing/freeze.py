@@ -165,9 +165,8 @@ class _Freezer:
         self._calls.append(settled)
         if isinstance(live, LocalCall):
             self._declared[call.key] = live.facts
-            if (
-                call.decode_s and span.pauses
-            ):  # An engine in the process does nothing while its consumer runs.
+            # An engine in the process does nothing while its consumer runs.
+            if call.decode_s and span.pauses:
                 paused = _within(span.pauses, live.first_token_ns, live.last_token_ns)
                 call = replace(
                     call, decode_s=call.decode_s - sum(end - start for start, end in paused) / NS_PER_S

@@ -129,9 +129,8 @@ def test_beside_another_instrumentation_there_is_one_trace_and_nothing_twice(
     models = {key for key, kind in kinds.items() if kind in ("chat", "LLM")}
     assert (len(models), sum(kind in ("execute_tool", "TOOL") for kind in kinds.values())) == (2, 1)
     assert {span.parent_span_id for span in spans.values() if span.name == "decode"} == models
-    assert not any(
-        "meshtrace.split" in attributes(spans[key]) for key in models
-    )  # They are the other's spans.
+    # They are the other's spans.
+    assert not any("meshtrace.split" in attributes(spans[key]) for key in models)
 
 
 def test_opentelemetry_instrument_finds_the_entry_point(shell, engine):

@@ -43,9 +43,8 @@ def compute(case: Case) -> Finding | None:
     cores, usable = work.busy_cores or 0, work.process.usable_cores if work.process else None
     if cores >= thresholds.WORKING_CORES:
         evidence.append(Evidence("engine_cores", cores, "{core}", "measured"))
-        if (
-            usable and cores < usable / 3
-        ):  # Half the logical cores is usual: one thread for each physical one.
+        # Half the logical cores is usual: one thread for each physical one.
+        if usable and cores < usable / 3:
             more_cores = f"More threads: the engine used {cores:.1f} of {usable} cores"
     return Finding(
         "none",
