@@ -14,7 +14,7 @@ PATIENCE_NS = 300_000_000  # Work that has waited this long goes ahead, so a bus
 _SLICE_NS = 500_000  # Each probe costs a wake-up, so shorter slices cost more CPU than they save the app.
 _PROBE_S = 0.000_02
 _PROMPT_NS = 200_000  # A probe that takes longer had to wait for the GIL.
-_BACK_OFF_S = 0.003
+_FIRST_BACK_OFF_S, _LAST_BACK_OFF_S = 0.003, 0.024
 
 
 class _Turn(threading.local):
@@ -41,9 +41,11 @@ def give_way() -> None:
     hurry = _turn.hurry
     if hurry is None or monotonic_ns() < _turn.slice_end_ns:
         return
+    back_off_s = _FIRST_BACK_OFF_S
     while (probed_ns := monotonic_ns()) < _turn.patient_until_ns and not hurry.wait(_PROBE_S):
         if monotonic_ns() - probed_ns < _PROMPT_NS:
             _turn.slice_end_ns = monotonic_ns() + _SLICE_NS
             return
-        hurry.wait(_BACK_OFF_S)
+        hurry.wait(back_off_s)
+        back_off_s = min(2 * back_off_s, _LAST_BACK_OFF_S)
     _turn.hurry = None

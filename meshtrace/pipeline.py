@@ -19,7 +19,7 @@ from meshtrace.tracing.live import LiveRequest
 from meshtrace.tracing.memory import Memory
 from meshtrace.tracing.recorder import Recorder
 
-# Polling keeps the caller's path free of any wake-up call.
+# Polling keeps wake-up calls out of the caller's path, except for one after a quiet spell.
 _POLL_S = 0.1
 _TICK_S = 1.0
 _BATCH_REQUESTS = 128
@@ -38,11 +38,12 @@ class Pipeline:
 
     def stop(self) -> None:
         self._stopped = True
-        self._recorder.wanted.set()
+        self._recorder.rouse()
 
     def _run(self) -> None:
         context.attach(context.EMPTY)  # The thread may have been started inside a request.
         while not self._stopped:
+            self._recorder.doze(_TICK_S - _POLL_S)
             urgent = self._recorder.wanted.wait(_POLL_S)
             self._recorder.wanted.clear()
             self._look_around()

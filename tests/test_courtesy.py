@@ -35,7 +35,7 @@ def test_work_waits_for_a_busy_app_but_not_for_ever(app, busy_ms, waited_ms):
     with courtesy.patiently(START_NS, app):
         for _ in range(10):
             courtesy.give_way()
-    assert waited_ms <= (app.now_ns - START_NS) / 1e6 <= waited_ms + 6
+    assert waited_ms <= (app.now_ns - START_NS) / 1e6 <= waited_ms + 30
 
 
 def test_it_looks_again_only_when_its_slice_is_over(app):

@@ -5,7 +5,7 @@ import meshtrace
 from meshtrace import faults, pipeline
 from meshtrace.tracing import limits, live, switch
 from tests.support.scrapes import scrape, until
-from tests.support.traced import verdict
+from tests.support.traced import Traced, verdict
 
 
 def test_spans_beyond_the_limit_are_counted_and_the_verdict_says_so(traced, monkeypatch):
@@ -37,6 +37,15 @@ def test_a_request_that_never_ends_times_out(traced, monkeypatch):
     with meshtrace.request("stuck"):
         until(lambda: faults.dropped().get("request_age_limit"))
     assert traced.one()["outcome"] == "timeout"
+
+
+def test_an_idle_worker_wakes_for_the_next_request(monkeypatch, tmp_path):
+    monkeypatch.setattr(pipeline, "_TICK_S", 3600)
+    traced = Traced(tmp_path / "journal")
+    for count in (1, 2):
+        time.sleep(0.15)
+        meshtrace.request(lambda: None)()
+        until(lambda count=count: traced.path.read_text().count("\n") == count)
 
 
 def test_open_requests_are_bounded(traced, monkeypatch):

@@ -34,6 +34,7 @@ class Recorder:
         self.open_requests: dict[int, LiveRequest] = {}
         self.traffic: dict[str, Traffic] = {}
         self.wanted = threading.Event()  # Somebody is waiting for the worker.
+        self._stirred = threading.Event()  # Cleared only while the worker dozes.
         self.on_first_request: Callable[[], None] | None = None
         self._progress = threading.Condition()
         self._lock = threading.RLock()
@@ -138,6 +139,8 @@ class Recorder:
             return None
         request = LiveRequest(name, self, outer)
         self.open_requests[id(request)] = request
+        if not self._stirred.is_set():
+            self._stirred.set()
         return request
 
     def enqueue(self, request: LiveRequest) -> None:
@@ -182,9 +185,13 @@ class Recorder:
     def wait_until_assessed(self, timeout_s: float) -> bool:
         """Waits for every request that has finished so far."""
         target = self.enqueued
-        self.wanted.set()
+        self.rouse()
         with self._progress:
             return self._progress.wait_for(lambda: self._completed >= target, timeout_s)
+
+    def rouse(self) -> None:
+        self.wanted.set()
+        self._stirred.set()
 
     def seconds_to_drain(self, timeout_s: float) -> float:
         started_ns = monotonic_ns()
@@ -195,6 +202,13 @@ class Recorder:
         self.closed = True
 
     # In the worker
+
+    def doze(self, timeout_s: float) -> None:
+        """While there is no request, until the next one begins."""
+        if not self.open_requests and not self._finished:
+            self._stirred.clear()
+            if not self.open_requests and not self._finished and not self.wanted.is_set():
+                self._stirred.wait(timeout_s)
 
     def oldest_unassessed(self) -> list[LiveRequest]:
         try:
