@@ -5,7 +5,7 @@ import argparse
 from benchmarks.overhead import peers, small
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--rounds", type=int, default=20)
+parser.add_argument("--rounds", type=int, default=8)
 parser.add_argument(
     "--only", choices=("peers", "markers", "idle", "exit", "import", "engine"), action="append"
 )
@@ -21,4 +21,5 @@ parts = {
 results = [result for name in arguments.only or parts for result in parts[name]()]
 print("\n| Measure | Result | Target | |\n|---|---|---|---|")
 for measure, result, target in results:
-    print(f"| {measure} | {result:.2f} | ≤ {target} | {'met' if result <= target else 'missed'} |")
+    mark = "lost in noise" if result <= 0 else "met" if result <= target else "missed"
+    print(f"| {measure} | {result:.2f} | ≤ {target} | {mark} |")

@@ -1,7 +1,6 @@
 """meshtrace and five other tracers: the same client, the same canned engine, export to a local OTLP sink."""
 
 import contextlib
-import functools
 import importlib.metadata
 import json
 import operator
@@ -15,6 +14,9 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
+from typing import NamedTuple
+
+import psutil
 
 from tests.support.otlp_sink import OtlpSink
 from tests.support.real_engines import CACHE
@@ -33,9 +35,17 @@ TRACERS = {
     "logfire": ("Logfire", ["logfire==6.2.0"]),
 }
 FEW, MANY = 2, 200
-_CPU_REQUESTS = 10
-_LATENCY_REQUESTS = 40  # Enough that the work which a tracer puts off falls within the round.
-_THINKING_S = 0.004
+# How long the engine takes over a call. In the first, the app leaves a tracer's threads little idle time.
+INSTANT_S, QUICK_S = 0.004, 0.025
+_TURN_S = 1.5
+
+
+class Cost(NamedTuple):
+    """Seconds for a request."""
+
+    cpu_s: float
+    caller_cpu_s: float
+    caller_wait_s: float
 
 
 class _Engine(BaseHTTPRequestHandler):
@@ -43,7 +53,8 @@ class _Engine(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
-        chunks = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["max_tokens"]
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        chunks, engine_s = asked["max_tokens"], asked["temperature"]
         common = {"id": "1", "object": "chat.completion.chunk", "created": 1, "model": "canned"}
         token = common | {"choices": [{"index": 0, "delta": {"role": "assistant", "content": " word"}}]}
         last = common | {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
@@ -51,7 +62,8 @@ class _Engine(BaseHTTPRequestHandler):
         last["timings"] = {"prompt_n": 300, "prompt_ms": 1, "predicted_n": chunks, "predicted_ms": 3}
         events = [f"data: {text}\n\n".encode() for text in (json.dumps(token), json.dumps(last), "[DONE]")]
         token_frame, *ending = (b"%x\r\n%s\r\n" % (len(event), event) for event in events)
-        time.sleep(_THINKING_S)
+        self.server.calls += 1
+        time.sleep(engine_s)
         head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
         self.wfile.write(head + token_frame * chunks + b"".join(ending) + b"0\r\n\r\n")
 
@@ -86,19 +98,38 @@ def _version(name):
     return next(importlib.metadata.distributions(name=package, path=[str(folder)])).version
 
 
-def _round(process):
-    """Seconds for a request: in the caller; and of CPU, at few chunks and at many."""
-    latency_s, _ = _measure(process, FEW, _LATENCY_REQUESTS)
-    return latency_s, *(_measure(process, chunks, _CPU_REQUESTS)[1] for chunks in (FEW, MANY))
+def _turn(processes, chunks, engine_s=INSTANT_S):
+    """Several processes share one core, so that each change in the machine's speed falls on all alike."""
+    cores = sorted(os.sched_getaffinity(0))
+    for process in processes:
+        for thread in psutil.Process(process.pid).threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, cores if len(processes) == 1 else cores[:1])
+    for process in processes:
+        print(json.dumps([chunks, engine_s, _TURN_S]), file=process.stdin, flush=True)
+    return [_cost(process) for process in processes]
 
 
-def _measure(process, chunks, requests):
-    print(json.dumps([chunks, requests]), file=process.stdin, flush=True)
+def _cost(process):
     for line in process.stdout:
         if line.startswith("round "):
-            latency_s, foreground_s, background_s = json.loads(line[6:])
-            return latency_s, foreground_s + background_s
+            return Cost(*json.loads(line[6:]))
     raise RuntimeError(f"{process.args[2]} has failed")
+
+
+def _round(process, untraced, untraced_waits_s):
+    """What a tracer adds: CPU for a chunk, latency with each engine, and CPU at many chunks."""
+    few, many = (Cost(*map(operator.sub, *_turn([process, untraced], chunks))) for chunks in (FEW, MANY))
+    latencies_ms = [
+        (few.caller_cpu_s + own_s - base_s) * 1e3
+        for own_s, base_s in zip(_waits_s(process), untraced_waits_s, strict=True)
+    ]
+    return (many.cpu_s - few.cpu_s) / (3 * (MANY - FEW)) * 1e6, *latencies_ms, many.cpu_s * 1e3
+
+
+def _waits_s(process):
+    """Alone on the machine: the caller's time off the CPU, for the engine and for the GIL."""
+    return [_turn([process], FEW, engine_s)[0].caller_wait_s for engine_s in (INSTANT_S, QUICK_S)]
 
 
 def _rounds(count):
@@ -119,49 +150,36 @@ def _rounds(count):
             processes[name] = stack.enter_context(
                 subprocess.Popen(command, env=os.environ | sinks[name].env, cwd=folder, **pipes)
             )
-            _measure(processes[name], FEW, _CPU_REQUESTS)
-            if name != "none" and len(sinks[name].spans()) < 6 * _CPU_REQUESTS:
+            engine.calls = 0
+            _turn([processes[name]], FEW)
+            if name != "none" and len(sinks[name].spans()) < 6 * (engine.calls // 3):
                 raise RuntimeError(f"{name} did not export a span for each request, call and tool")
-        rounds, order = {name: [] for name in TRACERS}, random.Random(1)
-        for _ in range(count):  # Interleaved, so that a drift of the machine falls on all alike.
-            for name in order.sample(list(TRACERS), len(TRACERS)):
-                rounds[name].append(_round(processes[name]))
+        untraced = processes.pop("none")
+        rounds, order = {name: [] for name in processes}, random.Random(1)
+        for _ in range(count):
+            untraced_waits_s = _waits_s(untraced)
+            for name in order.sample(list(processes), len(processes)):
+                rounds[name].append(_round(processes[name], untraced, untraced_waits_s))
         return rounds
-
-
-def _quiet(rounds):
-    """The lower quartile of each figure: a shared machine's noise only ever adds."""
-    return [statistics.quantiles(column, n=4)[0] for column in zip(*rounds, strict=True)]
-
-
-def _added(rounds, untraced):
-    latency_s, few_s, many_s = map(operator.sub, _quiet(rounds), _quiet(untraced))
-    return (many_s - few_s) / (3 * (MANY - FEW)) * 1e6, latency_s * 1e3, many_s * 1e3
-
-
-def _intervals(rounds, untraced):
-    """At 90%, by resampling the rounds."""
-    draw = functools.partial(random.Random(1).choices, k=len(rounds))
-    resampled = [_added(draw(rounds), draw(untraced)) for _ in range(1000)]
-    return [statistics.quantiles(column, n=20)[::18] for column in zip(*resampled, strict=True)]
 
 
 def compare(count):
     rounds = _rounds(count)
-    untraced = rounds.pop("none")
-    print(f"\nAdded to a request of 3 streamed calls and 2 tools, with 90% intervals, in {count} rounds\n")
-    print("| Tracer | CPU for a chunk, µs | Caller's latency, ms | CPU at 200 chunks a call, ms |")
-    print("|---|---|---|---|")
-    added = {name: _added(own, untraced) for name, own in rounds.items()}
-    for name, figures in added.items():
-        spreads = zip(figures, _intervals(rounds[name], untraced), strict=True)
-        cells = " | ".join(f"{figure:.1f} ({low:.1f} to {high:.1f})" for figure, (low, high) in spreads)
+    print(f"\nAdded to a request of 3 streamed calls and 2 tools: median (quartiles) of {count} rounds\n")
+    latencies = " | ".join(f"Latency with {one_s * 1e3:g} ms calls, ms" for one_s in (INSTANT_S, QUICK_S))
+    print(f"| Tracer | CPU for a chunk, µs | {latencies} | CPU at {MANY} chunks a call, ms |")
+    print("|---|---|---|---|---|")
+    medians = {}
+    for name, added in rounds.items():
+        quartiles = [statistics.quantiles(column, n=4) for column in zip(*added, strict=True)]
+        medians[name] = [middle for _, middle, _ in quartiles]
+        cells = " | ".join(f"{middle:.1f} ({low:.1f} to {high:.1f})" for low, middle, high in quartiles)
         print(f"| {TRACERS[name][0]} {_version(name)} | {cells} |")
-    latency_s, _, many_s = _quiet(untraced)
-    print(f"\nWith no tracing: {latency_s * 1e3:.1f} ms in the caller; {many_s * 1e3:.1f} ms of CPU.")
 
-    ours = added.pop("meshtrace")
-    best = [min(column) for column in zip(*added.values(), strict=True)]
-    yield "Added for a streamed chunk, over the best peer's", ours[0] / best[0], 0.25
-    yield "Added to the caller for a request, over the best peer's", ours[1] / best[1], 0.5
-    yield "Total CPU for a request, over the best peer's", ours[2] / best[2], 1
+    ours = medians.pop("meshtrace")
+    best = map(min, zip(*medians.values(), strict=True))
+    chunk, instant, quick, total = map(operator.truediv, ours, best)
+    yield "Added for a streamed chunk, over the best peer's", chunk, 0.25
+    yield f"Added to the caller with {INSTANT_S * 1e3:g} ms calls, over the best peer's", instant, 0.5
+    yield f"Added to the caller with {QUICK_S * 1e3:g} ms calls, over the best peer's", quick, 0.5
+    yield "Total CPU for a request, over the best peer's", total, 1

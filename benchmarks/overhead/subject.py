@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import statistics
 import sys
 import time
 
@@ -81,11 +80,11 @@ request, tool, flush = start()
 client = openai.OpenAI(base_url=f"{ENGINE_URL}/v1", api_key="none")
 
 
-def answer(chunks):
+def answer(chunks, engine_s):
     with request("answer"):
         for call in range(3):
             for _ in client.chat.completions.create(
-                model="canned", messages=MESSAGES, stream=True, max_tokens=chunks
+                model="canned", messages=MESSAGES, stream=True, max_tokens=chunks, temperature=engine_s
             ):
                 pass
             if call < 2:
@@ -93,18 +92,19 @@ def answer(chunks):
                     pass
 
 
-for line in sys.stdin:
-    chunks, count = json.loads(line)
-    background_s, latencies_s, foreground_s = time.thread_time() - time.process_time(), [], []
-    for _ in range(count):
-        cpu_s, started = time.thread_time(), time.perf_counter()
-        answer(chunks)
-        latencies_s.append(time.perf_counter() - started)
-        foreground_s.append(time.thread_time() - cpu_s)
-    cpu_s = time.thread_time()
+def flush_cpu_s():
+    before_s = time.process_time()
     flush()
-    background_s += time.process_time() - cpu_s
-    # The client's own work dwarfs a tracer's, and noise only ever adds to it. So the least is taken for this
-    # thread. The other threads work in bursts, so all of their time counts.
-    figures = [statistics.mean(latencies_s), min(foreground_s), background_s / count]
-    print("round", json.dumps(figures), flush=True)
+    return time.process_time() - before_s
+
+
+for line in sys.stdin:
+    chunks, engine_s, duration_s = json.loads(line)
+    count, started, caller_s, cpu_s = 0, time.perf_counter(), time.thread_time(), time.process_time()
+    while time.perf_counter() - started < duration_s:
+        answer(chunks, engine_s)
+        count += 1
+    wall_s, caller_s = time.perf_counter() - started, time.thread_time() - caller_s
+    # What the requests left undone counts. What any flush costs, as the second one shows, does not.
+    cpu_s = time.process_time() - cpu_s + flush_cpu_s() - flush_cpu_s()
+    print("round", json.dumps([cpu_s / count, caller_s / count, (wall_s - caller_s) / count]), flush=True)
