@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
+from time import monotonic_ns
 from typing import Any
 
 from meshtrace import faults
@@ -74,14 +75,13 @@ class _Stream:
 
 class _SyncStream(_Stream):
     def __iter__(self) -> Iterator[bytes]:
-        call = self._call
-        asking, received = call.asking, call.received
+        call, received = self._call, self._call.received
         try:
-            asking()
+            call.asking()
             for chunk in self._stream:
                 received(chunk)
                 yield chunk
-                asking()
+                call.asked_ns = monotonic_ns()  # As `asking` does, without a call for each chunk.
         except BaseException as error:
             call.close(error)
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from time import monotonic_ns
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _UNREAD_BYTES = 256 * 2**10
 # A client library takes less than this to hand over a frame. Longer, and the consumer is at work.
 _CONSUMER_PAUSE_NS = 2_000_000
+_READY_READ_NS = _CONSUMER_PAUSE_NS // 4
 _REMEMBERED_ENDS = 512
 _TIMED_READS = 8
 
@@ -95,7 +96,8 @@ class WireCall(LiveCall):
         self.traffic = traffic
         self.callers_ahead = len(traffic.in_flight)
         self.asked_ns = self.start_ns  # When the present read began; 0 between reads.
-        self._reads: list[tuple[int, int, bytes]] = []
+        # Each read's start, end and data. Flat: a tuple for each would set off the app's garbage collector.
+        self._reads: list[Any] = []
         self._unread_bytes = 0
         self._digested_ns = 0
         self._digesting = threading.Lock()
@@ -128,7 +130,7 @@ class WireCall(LiveCall):
         try:
             if not self.end_ns:
                 now_ns = monotonic_ns()
-                self._reads.append((self.asked_ns or now_ns, now_ns, data))
+                self._reads.extend((self.asked_ns or now_ns, now_ns, data))
                 self.asked_ns = 0
                 self._unread_bytes += len(data) + 128
                 if self._unread_bytes > _UNREAD_BYTES and self.status is not None:
@@ -150,7 +152,7 @@ class WireCall(LiveCall):
             self.unfinished = bool(self.request.end_ns)
             self.received(b"")
         # The call ends with its last read, however much later the stream is closed or collected.
-        end_ns = self._reads[-1][1] if self._reads else self._digested_ns
+        end_ns = self._reads[-2] if self._reads else self._digested_ns
         if id(self) in self.traffic.in_flight:
             self.traffic.in_flight.discard(id(self))
             self.traffic.ends_ns.append(end_ns)
@@ -162,22 +164,22 @@ class WireCall(LiveCall):
         """Turns the reads so far into pauses and frames, and lets go of their bytes."""
         with self._digesting:
             reads, self._reads, self._unread_bytes = self._reads, [], 0
-            seen_ns = self._note_waits(reads)
-            position, middle_end = 0, len(reads) - _TIMED_READS
-            while position < len(reads):
+            seen_ns, pieces = self._note_waits(reads[::3], reads[1::3]), reads[2::3]
+            position, middle_end = 0, len(pieces) - _TIMED_READS
+            while position < len(pieces):
                 # Between the first text and the last frames, only their number matters.
                 in_bulk = position < middle_end and self.frames and self.frames.first_text_ns
                 stop = middle_end if in_bulk else position + 1
-                if data := b"".join([read[2] for read in reads[position:stop]]):
+                if data := b"".join(pieces[position:stop]):
                     self._feed(data, seen_ns[stop - 1])
                 position = stop
             self.body_ended |= bool(self._message and self._message.finished)
 
-    def _note_waits(self, reads: list[tuple[int, int, bytes]]) -> list[int]:
+    def _note_waits(self, asks_ns: list[int], arrivals_ns: list[int]) -> list[int]:
         """Records the consumer's time before each read. Gives the latest time that its data can have come."""
-        seen_ns, previous_ns = [], self._digested_ns or (reads[0][0] if reads else 0)
+        seen_ns, previous_ns = [], self._digested_ns or (asks_ns[0] if asks_ns else 0)
         start_ns, end_ns = self.pauses.pop() if self.pauses else (0, 0)  # It may go on.
-        for asked_ns, arrived_ns, _ in reads:
+        for asked_ns, arrived_ns in zip(asks_ns, arrivals_ns, strict=True):
             gap_ns, wait_ns = asked_ns - previous_ns, arrived_ns - asked_ns
             was_there = gap_ns > wait_ns  # The data came before the consumer was back.
             if was_there or gap_ns >= _CONSUMER_PAUSE_NS:
@@ -186,7 +188,7 @@ class WireCall(LiveCall):
                         self.pause(start_ns, end_ns)
                     start_ns = previous_ns
                 # Taking data that is already there is part of the consumer's time.
-                end_ns = arrived_ns if was_there and wait_ns < _CONSUMER_PAUSE_NS // 4 else asked_ns
+                end_ns = arrived_ns if was_there and wait_ns < _READY_READ_NS else asked_ns
             seen_ns.append(start_ns if end_ns == arrived_ns else arrived_ns)
             previous_ns = arrived_ns
         if end_ns:
