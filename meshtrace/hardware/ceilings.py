@@ -20,7 +20,8 @@ from meshtrace.hardware.source import read_text
 
 _SMALLEST_BUFFER_BYTES = 2**30
 _CACHE_MULTIPLE = 8
-_ROUNDS = 7
+_DRAM_ROUNDS = 24  # On a shared host, a neighbour can take a third of the bandwidth for seconds on end.
+_GPU_ROUNDS = 7
 _ROUND_S = 0.25
 _GPU_BUFFER_BYTES = 2**29
 
@@ -68,7 +69,7 @@ def dram_bytes_per_s(cores: int) -> float:
             # Written by its reader: untouched pages are all one page, and NUMA goes by first touch.
             buffer = b"\x01" * (total_bytes // cores)
             rounds = []
-            for _ in range(_ROUNDS):
+            for _ in range(_DRAM_ROUNDS):
                 together.wait()
                 started, read_bytes = time.perf_counter(), 0
                 while time.perf_counter() - started < _ROUND_S:
@@ -106,7 +107,7 @@ def gpu_bytes_per_s(torch: Any) -> Iterator[tuple[str, float, float]]:
 
 def _copies_per_s(copy: Callable[[Any], object], source: Any, synchronize: Callable[[], None]) -> float:
     copies, best = 8, 0.0
-    for _ in range(_ROUNDS):
+    for _ in range(_GPU_ROUNDS):
         synchronize()
         started = time.perf_counter()
         for _ in range(copies):

@@ -58,6 +58,7 @@ def test_calibrate_measures_and_keeps_a_gpu_s_earlier_figures(command, monkeypat
     monkeypatch.setattr(ceilings, "_SMALLEST_BUFFER_BYTES", 2**27)
     monkeypatch.setattr(ceilings, "cache_bytes", lambda: 2**20)
     monkeypatch.setattr(ceilings, "_ROUND_S", 0.01)
+    monkeypatch.setattr(ceilings, "_DRAM_ROUNDS", 3)
     calibration.save(Ceilings(hbm_bytes_per_s={"GPU-a": 2e11}))
     assert "DRAM" in command("calibrate", "--force")
     stored = calibration.load()
