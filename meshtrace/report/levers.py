@@ -13,7 +13,7 @@ from meshtrace.report.what_if import Change
 
 _MOST_TOOLS = 4
 _LEAST_SHARE = 0.01  # Of all the time. A smaller gain is not worth a line.
-# For the cause that most often went with a phase: what to do, and what will not help.
+# For a phase's costliest cause: what to do, and what will not help.
 _BY_CAUSE = {
     "saturated": ("Fewer bytes per token, or faster memory", "More threads or arithmetic will not help"),
     "inefficient_kernels": ("Kernels tuned for this weight format", "Fusing launches will not help"),
@@ -45,7 +45,7 @@ _AVOIDABLE = {
 
 
 def levers(requests: Requests, causes: Mapping[str, str]) -> list[dict[str, Any]]:
-    """`causes` has the commonest cause of each phase that bound any request."""
+    """`causes` has, for each phase that bound any request, the cause whose requests took the most time."""
     total_s = sum(requests.durations_s)
     if not requests.has_phases or not total_s:
         return []

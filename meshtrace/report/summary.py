@@ -34,7 +34,6 @@ def summarise(requests: Requests) -> dict[str, Any]:
     phases = {phase: spent_s for phase in PHASES if (spent_s := sum(requests.phase_column(phase)))}
     verdicts = _verdicts(requests, range(total))
     slowest = heapq.nlargest(math.ceil(total / 20), range(total), key=durations_s.__getitem__)
-    causes = {one["phase"]: one["cause"] for one in reversed(verdicts)}
     counts = {outcome: requests.outcomes.count(code) for code, outcome in enumerate(OUTCOMES)}
     return {
         "name": requests.name,
@@ -55,8 +54,16 @@ def summarise(requests: Requests) -> dict[str, Any]:
         "slowest_5_percent": next(iter(_verdicts(requests, slowest)), None),
         "warnings": dict(requests.warnings.most_common()),
         "domains": list(_domains(requests)),
-        "levers": levers(requests, causes),
+        "levers": levers(requests, _costliest_causes(requests)),
     }
+
+
+def _costliest_causes(requests: Requests) -> dict[str, str]:
+    spent_s = [0.0] * len(requests.verdicts)
+    for code, duration_s in zip(requests.verdict_codes, requests.durations_s, strict=True):
+        spent_s[code] += duration_s
+    rising = sorted(filter(None, requests.verdicts), key=lambda verdict: spent_s[requests.verdicts[verdict]])
+    return {phase: cause for phase, _, cause in rising}
 
 
 def _known(times: Iterable[float]) -> Iterable[float]:

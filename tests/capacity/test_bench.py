@@ -88,10 +88,7 @@ def test_the_highest_load_that_meets_the_objective_and_what_binds_beyond_it(
 def test_a_truncated_cell_is_invalid_and_broken_contracts_meet_no_objective(command, slots, options):
     slots.context = 300
     output = command(*options[:-2], "--input-tokens", "200,1k", "--concurrency", 1, "--slo", "9s")
-    assert (
-        "only 0 of 4 requests were accepted" in output
-        and "truncated: the engine counted 300 tokens" in output
-    )
+    assert "0 of 4 requests were accepted" in output and "truncated: the engine counted 300 tokens" in output
 
 
 def test_the_paced_mode_shows_a_stall_that_a_closed_loop_would_hide(as_json, slots, options):

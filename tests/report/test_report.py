@@ -123,10 +123,11 @@ def test_however_it_was_saved(as_json, journal, monkeypatch, form):
         '{"schema": 1, "duration_s": "9"}',
         '{"schema": 1, "duration_s": 9, "phases_s": {"tool": -1}}',
         '{"schema": 1, "duration_s": 9, "diagnosis": 3}',
+        '{"schema": "1", "duration_s": "9", "phases_s": {"tool": "9"}}',
         '{"hello": "world"}',
         "[" * 5000,
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_broken_line_is_skipped_and_reported_by_its_number(as_json, command, journal, broken):
     clean, lines = as_json("report", journal), journal.read_text().splitlines()
@@ -213,3 +214,16 @@ def test_damaged_spans_cost_only_what_needs_them(as_json, tmp_path):
     path = write(tmp_path / "j", damaged)
     (agent,) = as_json("report", path, "--what-if", "decode 2x faster", "--html", tmp_path / "page")["agents"]
     assert (agent["attempts"], agent["what_if"][0]["requests_changed"]) == (4, 0)
+
+
+def test_a_journal_whose_whole_numbers_gained_a_point_keeps_its_phases(as_json, journal):
+    clean = as_json("report", journal)
+    journal.write_text(journal.read_text().replace('"schema": 1,', '"schema": 1.0,'))
+    assert as_json("report", journal) == clean
+
+
+def test_a_lever_answers_the_cause_that_costs_the_most_time(as_json, tmp_path):
+    entries = [request(("model_load", 0, load_s)) for load_s in (1, 1, 1, 60)]
+    entries[-1]["diagnosis"]["cause"] = "download"
+    (agent,) = as_json("report", write(tmp_path / "j", entries))["agents"]
+    assert agent["levers"][0]["lever"] == "Keep the model's files local"

@@ -157,5 +157,5 @@ def _miss(cell: Plain, slo_s: float, least_accepted: float) -> str | None:
             f", bound by {wording.verdict(cell['verdict'])}" if cell["verdict"] else ""
         )
     if cell["accepted"] < least_accepted * cell["attempted"] or cell["accepted"] + cell["rejected"] == 0:
-        return f"only {cell['accepted']} of {cell['attempted']} requests were accepted"
+        return f"{cell['accepted']} of {cell['attempted']} requests were accepted"
     return None

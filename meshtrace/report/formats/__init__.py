@@ -51,8 +51,11 @@ def read(
 
 
 def _is_journal_line(name: str, number: int, value: Any) -> bool:
-    if type(value) is not dict or type(schema := value.get("schema")) is not int:
+    if type(value) is not dict:
         return False
+    schema = value.get("schema")
+    if not isinstance(schema, int | float):  # Another program may have rewritten a journal's numbers as text.
+        return schema is not None and "phases_s" in value
     if schema > SCHEMA:
         raise InputError(
             f"{name}, line {number}, has schema {schema}, and this meshtrace reads up to {SCHEMA}: upgrade it"
