@@ -19,11 +19,13 @@ def packaged(name):
     if found := shutil.which(name):
         return found
     path = CACHE / "debian" / "usr" / "bin" / name
-    if not path.exists():
+    for package in ("prometheus", name):  # Before Debian 13, promtool has no package of its own.
+        if path.exists():
+            break
         _need("apt-get", name)
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as folder:  # Unpacked, not installed: that would start a service.
-            subprocess.run(["apt-get", "download", "-qq", name], cwd=folder, check=True)
+            subprocess.run(["apt-get", "download", "-qq", package], cwd=folder, check=True)
             subprocess.run(["dpkg", "--extract", *Path(folder).glob("*.deb"), CACHE / "debian"], check=True)
     return str(path)
 
