@@ -33,7 +33,7 @@ def test_the_kv_figure_is_what_llama_server_allocates(as_json, tmp_path, context
 @pytest.mark.parametrize("name", ["ollama", "llama"])
 def test_a_reduced_matrix_moves_from_decode_to_prefill_to_queue(request, as_json, tmp_path, name):
     server = request.getfixturevalue(name)
-    matrix = ("--input-tokens", "56,512", "--output-tokens", 32, "--concurrency", "1,4", "--requests", 2)
+    matrix = ("--input-tokens", "80,256", "--output-tokens", "4,64", "--concurrency", "1,4", "--requests", 2)
     results = as_json(
         "bench",
         "--url",
@@ -44,12 +44,13 @@ def test_a_reduced_matrix_moves_from_decode_to_prefill_to_queue(request, as_json
         "--output",
         tmp_path / "out",
     )
-    assert [cell["verdict"]["phase"] for cell in results["cells"]] == [
-        "decode",
-        "engine_queue",
-        "prefill",
-        "engine_queue",
-    ]
+    phases = {
+        (cell["input_tokens"], cell["output_tokens"], cell["load"]): cell["verdict"]["phase"]
+        for cell in results["cells"]
+    }
+    # Between these two corners, which of the two is longer depends on the machine.
+    assert (phases[80, 64, "1 at once"], phases[256, 4, "1 at once"]) == ("decode", "prefill")
+    assert [phase for (*_, load), phase in phases.items() if load == "4 at once"] == ["engine_queue"] * 4
     for cell in results["cells"]:
         assert cell["accepted"] == cell["attempted"]
         assert cell["counted_input_tokens"] == pytest.approx(cell["input_tokens"], rel=0.1)
