@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from meshtrace.report import SHAPE_ERRORS, Entry
 from meshtrace.report.replay import spans_of
 from meshtrace.report.requests import Requests
 from meshtrace.report.what_if import Change
+from meshtrace.report.wording import percent
 
 _MOST_TOOLS = 4
 _LEAST_SHARE = 0.01  # Of all the time. A smaller gain is not worth a line.
-# For a phase's costliest cause: what to do, and what will not help.
-_BY_CAUSE = {
-    "saturated": ("Fewer bytes per token, or faster memory", "More threads or arithmetic will not help"),
+
+_Advice = tuple[str, str | None]  # What to do, and what will not help.
+_BY_CAUSE: dict[str, _Advice] = {
+    "saturated": (
+        "Fewer bytes per token, faster memory, or shorter answers",
+        "More threads or arithmetic will not help",
+    ),
     "inefficient_kernels": ("Kernels tuned for this weight format", "Fusing launches will not help"),
     "host_overhead": ("Fewer, larger device operations", "A faster GPU will not help"),
     "weights_not_resident": ("Make the weights fit on the GPU", "Nothing else will help until they do"),
@@ -25,18 +30,26 @@ _BY_CAUSE = {
     "cpu_quota": ("Raise the engine's CPU limit", "Faster memory will not help"),
     "paging": ("More RAM, or a smaller model", "More cores will not help"),
     "kv_preemption": ("Fewer or shorter sequences at once", "More slots will make it worse"),
+    "reload": ("One context size, and room for each model", None),
+    "download": ("Keep the model's files local", None),
 }
-_BY_PHASE = {
-    "decode": "Shorter answers",
-    "prefill": "Shorter prompts",
-    "prompt_prep": "Profile retrieval and prompt building",
-    "assembly": "Profile the code that checks and renders the answer",
-    "other": "Mark or profile the code that no marker covers",
-    "model_unsplit": "A faster model call; stream it, or use a route with timings, to see which part",
+_BY_PHASE: dict[tuple[str, ...], _Advice] = {
+    ("admission", "engine_queue"): ("More capacity, or less load at once", "A longer queue will not help"),
+    ("model_load",): ("Keep the model loaded", None),
+    ("decode",): ("Shorter answers", None),
+    ("prefill",): ("Shorter prompts", None),
+    ("prompt_prep",): ("Profile retrieval and prompt building", None),
+    ("assembly",): ("Profile the code that checks and renders the answer", None),
+    ("other",): ("Mark or profile the code that no marker covers", None),
+    ("model_unsplit",): (
+        "A faster model call; stream it, or use a route with timings, to see which part",
+        None,
+    ),
 }
-_LOAD_LEVERS = {
-    "reload": "One context size, and room for each model",
-    "download": "Keep the model's files local",
+# These can go altogether. Any other phase is taken to halve.
+_REMOVED: dict[tuple[str, ...], str] = {
+    ("admission", "engine_queue"): "the wait is avoided",
+    ("model_load",): "the load is avoided",
 }
 _AVOIDABLE = {
     "redundant_calls": ("Cache tool results within a request", "repeated calls go"),
@@ -44,16 +57,24 @@ _AVOIDABLE = {
 }
 
 
-def levers(requests: Requests, causes: Mapping[str, str]) -> list[dict[str, Any]]:
-    """`causes` has, for each phase that bound any request, the cause whose requests took the most time."""
+class _Candidate(NamedTuple):
+    lever: str
+    assumption: str
+    futile: str | None
+    change: Change
+    entries: list[Entry]  # Those that it would help.
+
+
+def levers(requests: Requests) -> list[dict[str, Any]]:
     total_s = sum(requests.durations_s)
     if not requests.has_phases or not total_s:
         return []
     sample = [entry for entry in requests.sample() if _replays(entry)]
     sampled_s = sum(entry["duration_s"] for entry in sample)
     found = [(*_AVOIDABLE[cause], None, saved_s) for cause, saved_s in requests.avoidable_s.items()]
-    for lever, assumption, warning, change in _candidates(sample, causes) if sampled_s else ():
-        saved_s = sum(entry["duration_s"] - change.duration_s(entry) for entry in sample)
+    candidates = (*_of_phases(sample), *_of_tools(sample)) if sampled_s else ()
+    for lever, assumption, warning, change, entries in candidates:
+        saved_s = sum(entry["duration_s"] - change.duration_s(entry) for entry in entries)
         found.append((lever, assumption, warning, saved_s / sampled_s * total_s))  # type: ignore[arg-type]
     return [
         {
@@ -76,31 +97,37 @@ def _replays(entry: Entry) -> bool:
         return False
 
 
-def _candidates(
-    sample: list[Entry], causes: Mapping[str, str]
-) -> Iterator[tuple[str, str, str | None, Change]]:
-    present = {phase for entry in sample for phase in entry.get("phases_s") or ()}
-    if waits := present & {"admission", "engine_queue"}:
-        lever, warning = "More capacity, or less load at once", "A longer queue will not help"
-        if causes.get("engine_queue") == "kv_preemption":
-            lever, warning = _BY_CAUSE["kv_preemption"]
-        yield lever, "nobody waits", warning, Change(phases=dict.fromkeys(waits, 0))
-    if "model_load" in present:
-        lever = _LOAD_LEVERS.get(causes.get("model_load", ""), "Keep the model loaded")
-        yield lever, "no request pays for a load", None, Change(phases={"model_load": 0})
-    for phase in (phase for phase in _BY_PHASE if phase in present):
-        cause = causes.get(phase, "")
-        lever, futile = _BY_CAUSE.get(cause, (_BY_PHASE[phase], None))
-        if cause == "compute":
-            futile = "Faster memory or a lower-bit model will not help"
-        elif cause == "saturated":
-            lever += ", or shorter answers"
-        yield lever, f"{phase} halves", futile, Change(phases={phase: 0.5})
+def _of_phases(sample: list[Entry]) -> Iterator[_Candidate]:
+    """A cause's lever is credited only with the requests that have that cause. The rest get the phase's."""
+    for phases, general in _BY_PHASE.items():
+        groups: dict[_Advice, list[Entry]] = defaultdict(list)
+        for entry in sample:
+            if any(phase in (entry.get("phases_s") or ()) for phase in phases):
+                groups[_BY_CAUSE.get(_cause(entry, phases), general)].append(entry)
+        causes = {_cause(entry, phases) for entry in groups.get(general, ())}
+        for advice, entries in groups.items():
+            assumption = _REMOVED.get(phases, f"{phases[0]} halves")
+            if len(groups) > 1:
+                assumption += f" in {percent(len(entries) / len(sample))} of requests"
+            lever, futile = advice
+            if advice == general and "compute" in causes:
+                futile = "Faster memory or a lower-bit model will not help"
+            change = Change(phases=dict.fromkeys(phases, 0 if phases in _REMOVED else 0.5))
+            yield _Candidate(lever, assumption, futile, change, entries)
 
+
+def _cause(entry: Entry, phases: tuple[str, ...]) -> str:
+    diagnosis = entry.get("diagnosis") or {}
+    return str(diagnosis["cause"]) if diagnosis.get("phase") in phases else ""
+
+
+def _of_tools(sample: list[Entry]) -> Iterator[_Candidate]:
     tools_s: Counter[str] = Counter()
     for span in (span for entry in sample for span in spans_of(entry) if span["kind"] == "tool"):
         tools_s[str(span["name"])] += span["duration_s"]
     for tool, _ in tools_s.most_common(_MOST_TOOLS):
-        yield f"Speed up or cache the tool {tool}", "its time halves", None, Change(tools={tool: 0.5})
-    if "tool" in present and not tools_s:
-        yield "Speed up or cache the tools", "their time halves", None, Change(phases={"tool": 0.5})
+        change = Change(tools={tool: 0.5})
+        yield _Candidate(f"Speed up or cache the tool {tool}", "its time halves", None, change, sample)
+    if not tools_s:
+        change = Change(phases={"tool": 0.5})
+        yield _Candidate("Speed up or cache the tools", "their time halves", None, change, sample)

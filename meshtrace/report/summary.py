@@ -54,16 +54,8 @@ def summarise(requests: Requests) -> dict[str, Any]:
         "slowest_5_percent": next(iter(_verdicts(requests, slowest)), None),
         "warnings": dict(requests.warnings.most_common()),
         "domains": list(_domains(requests)),
-        "levers": levers(requests, _costliest_causes(requests)),
+        "levers": levers(requests),
     }
-
-
-def _costliest_causes(requests: Requests) -> dict[str, str]:
-    spent_s = [0.0] * len(requests.verdicts)
-    for code, duration_s in zip(requests.verdict_codes, requests.durations_s, strict=True):
-        spent_s[code] += duration_s
-    rising = sorted(filter(None, requests.verdicts), key=lambda verdict: spent_s[requests.verdicts[verdict]])
-    return {phase: cause for phase, _, cause in rising}
 
 
 def _known(times: Iterable[float]) -> Iterable[float]:

@@ -44,9 +44,9 @@ def test_what_binds_the_typical_request_and_the_slowest(as_json, journal):
     assert [(one["domain"], one["share"]) for one in agent["domains"]] == [("dram", 0.75)]
     assert [(one["assuming"], round(one["saves_s"], 3)) for one in agent["levers"]] == [
         ("decode halves", 58.5),
-        ("nobody waits", 40),
+        ("the wait is avoided", 40),
         ("its time halves", 18),
-        ("no request pays for a load", 5),
+        ("the load is avoided", 5),
     ]
 
 
@@ -222,8 +222,21 @@ def test_a_journal_whose_whole_numbers_gained_a_point_keeps_its_phases(as_json, 
     assert as_json("report", journal) == clean
 
 
-def test_a_lever_answers_the_cause_that_costs_the_most_time(as_json, tmp_path):
-    entries = [request(("model_load", 0, load_s)) for load_s in (1, 1, 1, 60)]
-    entries[-1]["diagnosis"]["cause"] = "download"
+@pytest.mark.parametrize(
+    ("phase", "cause", "its_lever", "the_others", "share_saved"),
+    [
+        ("model_load", "download", "Keep the model's files local", "Keep the model loaded", 1),
+        ("decode", "cpu_contention", "Give the engine its cores back", "Shorter answers", 0.5),
+        ("prefill", "paging", "More RAM, or a smaller model", "Shorter prompts", 0.5),
+        ("engine_queue", "kv_preemption", "Fewer or shorter sequences", "More capacity", 1),
+    ],
+)
+def test_a_cause_s_lever_is_credited_only_with_the_requests_that_have_it(
+    as_json, tmp_path, phase, cause, its_lever, the_others, share_saved
+):
+    entries = [request((phase, 0, spent_s)) for spent_s in (4, 4, 4, 60)]
+    entries[-1]["diagnosis"]["cause"] = cause
     (agent,) = as_json("report", write(tmp_path / "j", entries))["agents"]
-    assert agent["levers"][0]["lever"] == "Keep the model's files local"
+    first, second = agent["levers"]
+    assert first["lever"].startswith(its_lever) and second["lever"].startswith(the_others)
+    assert (first["saves_s"], second["saves_s"]) == pytest.approx((60 * share_saved, 12 * share_saved))
