@@ -239,4 +239,5 @@ def test_a_cause_s_lever_is_credited_only_with_the_requests_that_have_it(
     (agent,) = as_json("report", write(tmp_path / "j", entries))["agents"]
     first, second = agent["levers"]
     assert first["lever"].startswith(its_lever) and second["lever"].startswith(the_others)
+    assert first["assuming"].endswith(" in 25% of requests")
     assert (first["saves_s"], second["saves_s"]) == pytest.approx((60 * share_saved, 12 * share_saved))
