@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import time
 
 from meshtrace import faults
@@ -31,6 +33,7 @@ class Runtime:
             self._sinks.insert(0, Journal(settings.journal, providers.service, settings.bundle))
         recorder.identifiers.sampler = traces.sample
         self._pipeline = Pipeline(recorder, survey, metrics, self._sinks)
+        _import_for_the_threads(settings)
         survey.start()
         self._pipeline.thread.start()
 
@@ -53,6 +56,16 @@ class Runtime:
     def abandon(self) -> None:
         for sink in self._sinks:
             faults.guarded(sink.abandon)()
+
+
+def _import_for_the_threads(settings: Settings) -> None:
+    """A fork during an import in one of our threads would leave the child, and its app, half a module."""
+    protocols = {target.protocol for target in (settings.traces, settings.metrics) if target}
+    modules = ["pynvml", "encodings.idna"]
+    modules += ["grpc._channel" if protocol == "grpc" else "netrc" for protocol in protocols]
+    for module in modules:
+        with contextlib.suppress(Exception):  # The part that needs it says what is wrong.
+            importlib.import_module(module)
 
 
 def _wants_console(settings: Settings) -> bool:

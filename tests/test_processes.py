@@ -104,3 +104,29 @@ def test_a_request_that_is_open_at_exit_is_counted_as_cancelled(tmp_path):
         tmp_path / "j",
     )
     assert [entry["outcome"] for entry in read_journal(tmp_path / "j")] == ["cancelled"]
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_our_threads_import_nothing_that_a_fork_could_cut_in_half(tmp_path, engine, protocol):
+    with OtlpSink(protocol) as sink:
+        done = run_python(
+            """
+            import sys, threading, meshtrace
+            imported = []
+            def note(event, arguments):
+                if event == "import" and threading.current_thread() is not threading.main_thread():
+                    imported.append(arguments[0])
+            sys.addaudithook(note)
+            meshtrace.init(journal=sys.argv[1], console=True)
+            meshtrace.request(lambda: None)()
+            assert meshtrace.flush(30)
+            from urllib.request import urlopen
+            urlopen(sys.argv[2] + "/api/chat", b'{"model": "smol", "messages": []}').read()
+            assert meshtrace.flush(30)
+            print([name for name in imported if name in sys.modules])
+            """,
+            tmp_path / "journal",
+            engine.url,
+            **sink.env,
+        )
+    assert done.stdout == "[]\n"
