@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from meshtrace.records import WAITING_PHASES
 from meshtrace.report import SHAPE_ERRORS, Entry
 from meshtrace.report.replay import spans_of
 from meshtrace.report.requests import Requests
@@ -34,7 +35,7 @@ _BY_CAUSE: dict[str, _Advice] = {
     "download": ("Keep the model's files local", None),
 }
 _BY_PHASE: dict[tuple[str, ...], _Advice] = {
-    ("admission", "engine_queue"): ("More capacity, or less load at once", "A longer queue will not help"),
+    WAITING_PHASES: ("More capacity, or less load at once", "A longer queue will not help"),
     ("model_load",): ("Keep the model loaded", None),
     ("decode",): ("Shorter answers", None),
     ("prefill",): ("Shorter prompts", None),
@@ -48,7 +49,7 @@ _BY_PHASE: dict[tuple[str, ...], _Advice] = {
 }
 # These can go altogether. Any other phase is taken to halve.
 _REMOVED: dict[tuple[str, ...], str] = {
-    ("admission", "engine_queue"): "the wait is avoided",
+    WAITING_PHASES: "the wait is avoided",
     ("model_load",): "the load is avoided",
 }
 _AVOIDABLE = {
@@ -128,6 +129,6 @@ def _of_tools(sample: list[Entry]) -> Iterator[_Candidate]:
     for tool, _ in tools_s.most_common(_MOST_TOOLS):
         change = Change(tools={tool: 0.5})
         yield _Candidate(f"Speed up or cache the tool {tool}", "its time halves", None, change, sample)
-    if not tools_s:
+    if not tools_s and any("tool" in (entry.get("phases_s") or ()) for entry in sample):
         change = Change(phases={"tool": 0.5})
         yield _Candidate("Speed up or cache the tools", "their time halves", None, change, sample)
