@@ -61,7 +61,8 @@ class Runtime:
 def _import_for_the_threads(settings: Settings) -> None:
     """A fork during an import in one of our threads would leave the child, and its app, half a module."""
     protocols = {target.protocol for target in (settings.traces, settings.metrics) if target}
-    modules = ["pynvml", "encodings.idna"]
+    modules = ["encodings.idna"]
+    modules += ["pynvml"] if settings.sample_interval_s else []
     modules += ["grpc._channel" if protocol == "grpc" else "netrc" for protocol in protocols]
     for module in modules:
         with contextlib.suppress(Exception):  # The part that needs it says what is wrong.
