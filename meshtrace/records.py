@@ -124,6 +124,10 @@ class Span:
         return (self.end_ns - self.start_ns) / NS_PER_S
 
     @property
+    def paused_s(self) -> float:
+        return sum(end_ns - start_ns for start_ns, end_ns in self.pauses) / NS_PER_S
+
+    @property
     def generates(self) -> bool:
         return self.call is not None and self.call.operation not in (EMBEDDINGS, PULL)
 

@@ -21,6 +21,7 @@ def of_request(assessment: Assessment, bundle: str | None) -> Attributes:
         names.REJECT_REASON: timeline.reject_reason,
         names.BUNDLE: bundle,
         names.FIRST_USEFUL: timeline.first_useful_s,
+        names.PAUSED: timeline.root.paused_s or None,
         names.WARNINGS: diagnosis.warnings or None,
     }
     for field in ("phase", "share", "domain", "cause", "summary", "detail", "levers"):
@@ -43,6 +44,10 @@ def of_span(span: Span) -> tuple[str, Attributes]:
     attributes: Attributes = {names.PHASE: span.phase, names.ERROR_TYPE: span.error_type}
     if span.outcome != "accepted":
         attributes[names.OUTCOME] = span.outcome
+    if span.pauses:
+        attributes[names.PAUSED] = span.paused_s
+    if span.unfinished:
+        attributes[names.UNFINISHED] = True
     if span.kind == "tool":
         name = f"{names.EXECUTE_TOOL} {name}"
         attributes |= {names.OPERATION: names.EXECUTE_TOOL, names.TOOL: span.name}

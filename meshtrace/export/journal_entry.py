@@ -96,7 +96,7 @@ def _span(span: Span, origin_ns: int, critical_ns: int, assessment: Assessment) 
         "critical_s": critical_ns / NS_PER_S,
     }
     if span.pauses:
-        fields["paused_s"] = sum(end - start for start, end in span.pauses) / NS_PER_S
+        fields["paused_s"] = span.paused_s
         if len(span.pauses) <= _MOST_PAUSES:
             fields["pauses_s"] = [
                 [(at_ns - origin_ns) / NS_PER_S for at_ns in pause] for pause in span.pauses

@@ -56,13 +56,21 @@ def replay(entry: Entry, factor: Factor) -> float:
         span = spans[index]
         own = factor(span, spans[span["parent"]] if index else None, tools[index])
         if children[index]:
-            lengths_s[index] = _with_children(
-                span, own, [(spans[child], lengths_s[child]) for child in children[index]]
-            )
+            below = [(spans[child], lengths_s[child]) for child in children[index]]
+            if own != 1 and span.get("paused_s"):
+                own += (1 - own) * _paused_share(span, [child for child, _ in below])
+            lengths_s[index] = _with_children(span, own, below)
         else:
             paused_s = min(span.get("paused_s", 0), span["duration_s"])
             lengths_s[index] = (span["duration_s"] - paused_s) * own + paused_s
     return lengths_s[0]
+
+
+def _paused_share(span: Span, children: list[Span]) -> float:
+    """How much of the time between its children is its consumer's, which no change to it makes shorter."""
+    between_s = _with_children(span, 1, [(child, 0) for child in children])
+    paused_s = span["paused_s"] - sum(child.get("paused_s", 0) for child in children)
+    return float(min(max(paused_s, 0) / between_s, 1)) if between_s > 0 else 0
 
 
 def _with_children(span: Span, own: float, children: list[tuple[Span, float]]) -> float:

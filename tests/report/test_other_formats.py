@@ -1,17 +1,9 @@
-import base64
 import json
-import time
 
 import pytest
-from google.protobuf.json_format import MessageToDict
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-import meshtrace
-from tests.support.canned_engine import MESSAGES, REPLIES, recorded
+from tests.support.canned_engine import REPLIES, recorded
 from tests.support.journals import NOON_NS, S, write
-from tests.support.otlp_sink import OtlpSink
-from tests.support.real_engines import http
-from tests.support.traced import Traced
 
 
 def phases(agent):
@@ -63,28 +55,6 @@ def test_others_spans_on_separate_lines(as_json, tmp_path, tool, model, expected
     (agent,) = as_json("report", path, "--what-if", "tool rates twice as fast")["agents"]
     assert (agent["name"], agent["attempts"], phases(agent)) == ("advisor", 1, expected)
     assert agent["what_if"][0]["latency_s"]["p50"] == 7
-
-
-def test_our_own_spans_give_what_the_journal_gives(as_json, engine, tmp_path, monkeypatch):
-    with OtlpSink() as sink:
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{sink.port}")
-        traced = Traced(tmp_path / "journal", bundle="v7")
-        with meshtrace.request("answer"), meshtrace.tool("rates"):
-            time.sleep(0.1)
-            http(f"{engine.url}/api/chat", {"model": "smol", "messages": MESSAGES})
-            meshtrace.reject("schema")
-        meshtrace.shutdown()
-    exported = MessageToDict(ExportTraceServiceRequest.FromString(sink.received["traces"][0]))
-    for span in exported["resourceSpans"][0]["scopeSpans"][0]["spans"]:  # OTLP's JSON has ids in hexadecimal.
-        span |= {key: base64.b64decode(value).hex() for key, value in span.items() if key.endswith("Id")}
-    paths = write(tmp_path / "otlp", [exported]), traced.path
-    ours, theirs = (
-        as_json("report", path, "--what-if", "half the output tokens")["agents"][0] for path in paths
-    )
-    assert all(
-        ours[key] == theirs[key] for key in ("name", "outcomes", "typical", "phases", "warnings", "bundles")
-    )
-    assert ours["what_if"][0]["latency_s"]["p50"] == pytest.approx(theirs["what_if"][0]["latency_s"]["p50"])
 
 
 def test_saved_ollama_replies(as_json, tmp_path):

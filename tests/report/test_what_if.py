@@ -33,6 +33,15 @@ def test_another_branch_may_then_bind():
     assert what_if.parse("tool quick twice as slow").duration_s(parallel) == pytest.approx(18)
 
 
+@pytest.mark.parametrize(("with_a_child", "expected_s"), [(False, 4 + 6 / 2), (True, 4 + 2 + 4 / 2)])
+def test_a_faster_stream_leaves_its_consumers_time_as_it_was(with_a_child, expected_s):
+    entry = request(("tool:pages", 0, 10), *[("prompt_prep", 0, 2)] * with_a_child)
+    entry["spans"][1]["paused_s"] = 4
+    if with_a_child:
+        entry["spans"][2]["parent"] = 1
+    assert what_if.parse("tool pages twice as fast").duration_s(entry) == pytest.approx(expected_s)
+
+
 @pytest.mark.parametrize(
     ("ceiling", "change", "expected_s"),
     [(9e10, "weights of 4GB", 5), (4e11, "weights of 4GB", 10), (4e11, "40GB/s", 20), (1e11, "200GB/s", 5)],

@@ -73,10 +73,12 @@ class OtlpJson:
                 children[span.parent_id].append(span)
             judged = [span for span in spans.values() if _CAUSE in span.attributes]
             for root in judged or [span for span in spans.values() if span.parent_id not in spans]:
-                timeline = _timeline(root, children)
+                timeline, paused_s = _timeline(root, children)
                 if judged or any(span.call or span.kind == "tool" for span in timeline.spans):
                     bundle = root.attributes.get(names.BUNDLE)
                     entry = entry_of(timeline, trace_id, bundle and str(bundle))
+                    for index, seconds in paused_s.items():
+                        entry["spans"][index]["paused_s"] = seconds
                     yield entry | (_as_judged(root.attributes, entry) if judged else {})
 
 
@@ -86,7 +88,8 @@ def _value(held: dict[str, Any]) -> Any:
     return int(held["intValue"]) if "intValue" in held else next(iter(held.values()), None)
 
 
-def _timeline(root: _Saved, children: dict[str, list[_Saved]]) -> Timeline:
+def _timeline(root: _Saved, children: dict[str, list[_Saved]]) -> tuple[Timeline, dict[int, float]]:
+    """Also gives each stream's paused time by its index: OTLP has only the sum, not the intervals."""
     stated = root.attributes.get(names.OUTCOME)
     outcome: Outcome = stated if stated in get_args(Outcome) else "error" if root.failed else "accepted"  # type: ignore[assignment]
     spans = [
@@ -99,13 +102,18 @@ def _timeline(root: _Saved, children: dict[str, list[_Saved]]) -> Timeline:
             outcome=outcome,
         )
     ]
-    pending, seen = [(root, 0)], {root.span_id}
+    pending, seen, paused_s = [(root, 0)], {root.span_id}, {}
     for saved, parent in pending:  # It grows on the way.
         below = [child for child in children[saved.span_id] if child.span_id not in seen]
         seen.update(child.span_id for child in below)
-        index = _add(spans, saved, parent, has_stages=any(names.SPLIT in child.attributes for child in below))
+        has_stages = saved.attributes.get(names.SPLIT) == "markers" or any(
+            names.SPLIT in child.attributes for child in below
+        )
+        index = _add(spans, saved, parent, has_stages)
+        if (index != parent or saved is root) and (seconds := _figure(saved.attributes, names.PAUSED)):
+            paused_s[index] = seconds
         pending += [(child, index) for child in below]
-    return Timeline(tuple(spans), root.start_ns)
+    return Timeline(tuple(spans), root.start_ns), paused_s
 
 
 def _add(spans: list[Span], saved: _Saved, parent: int, has_stages: bool) -> int:
@@ -113,7 +121,10 @@ def _add(spans: list[Span], saved: _Saved, parent: int, has_stages: bool) -> int
     attributes, index = saved.attributes, len(spans)
     role, phase = foreign.role_of(attributes), attributes.get(names.PHASE)
     name, times = foreign.name_of(attributes, saved.name), (saved.start_ns, saved.end_ns)
-    outcome: Outcome = "error" if saved.failed else "accepted"
+    state: dict[str, Any] = {
+        "outcome": "error" if saved.failed else "accepted",
+        "unfinished": attributes.get(names.UNFINISHED) is True,
+    }
     if role == "model" and foreign.generates(attributes):
         if spans[parent].call:  # Two instrumentations describe one call.
             return parent
@@ -134,7 +145,7 @@ def _add(spans: list[Span], saved: _Saved, parent: int, has_stages: bool) -> int
             ),
         )
         own_phase = "model_unsplit" if call.split == "none" else "other"
-        spans.append(Span(name, "model_call", own_phase, *times, parent, outcome=outcome, call=call))  # type: ignore[arg-type]
+        spans.append(Span(name, "model_call", own_phase, *times, parent, call=call, **state))  # type: ignore[arg-type]
         if first_s and not has_stages:
             first_ns = min(saved.start_ns + round(first_s * NS_PER_S), saved.end_ns)
             spans.append(Span("prefill", "stage", "prefill", saved.start_ns, first_ns, index))
@@ -150,7 +161,7 @@ def _add(spans: list[Span], saved: _Saved, parent: int, has_stages: bool) -> int
     if phase not in PHASES:
         return parent
     kind: SpanKind = "tool" if role == "tool" else "stage" if spans[parent].call else "marker"
-    spans.append(Span(name, kind, phase, *times, parent, outcome=outcome))
+    spans.append(Span(name, kind, phase, *times, parent, **state))
     return index
 
 
