@@ -20,10 +20,34 @@ _INPUT_EMBEDDING = re.compile(
 _OUTPUT_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
 _BITS = {"float32": 32, "float16": 16, "bfloat16": 16}
 _ROUTED_EXPERT = re.compile(r"\.experts\.")
+# A config.json may leave out whatever equals the default of its class in transformers.
+_SHAPE = (
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "sliding_window",
+    "sliding_window_pattern",
+)
+_USUAL_SHAPES = {
+    "cohere2": (64, None, None, 4096, 4),
+    "gemma": (16, 16, 256, None, None),
+    "gemma2": (8, 4, 256, 4096, 2),
+    "gemma3_text": (8, 4, 256, 4096, 6),
+    "gemma3n_text": (8, 2, 256, 512, 5),
+    "gemma4_text": (8, 4, 256, 512, 6),
+    "gpt_oss": (64, 8, 64, 128, 2),
+    "mistral": (32, 8, None, 4096, None),
+    "mixtral": (32, 8, None, None, None),
+    "qwen3": (32, 32, 128, None, None),
+}
+_OTHER_DEFAULTS: dict[str, Json] = {
+    "gemma3n_text": {"num_kv_shared_layers": 15},
+    "gemma4_text": {"global_head_dim": 512, "attention_k_eq_v": False},
+}
 
 
 def facts(config: Json, tensors: Sequence[tuple[str, int]], kv_value_bytes: int = 2) -> ModelFacts:
-    text = config | child(config, "text_config")
+    text = _with_defaults(config | child(config, "text_config"))
     has_own_head = any(_OUTPUT_HEAD.search(name) for name, _ in tensors)
     expert_share = model_shape.expert_share(
         _first(text, "num_experts_per_tok", "experts_per_token", "top_k_experts"),
@@ -49,28 +73,46 @@ def facts(config: Json, tensors: Sequence[tuple[str, int]], kv_value_bytes: int 
     )
 
 
-def _kv(text: Json, value_bytes: int) -> tuple[KvLayers, ...]:
-    heads = _first(text, "num_attention_heads", "n_head")
-    if not heads:
-        return ()
-    kv_heads = 1 if text.get("multi_query") else _first(text, "num_key_value_heads") or heads
-    head_width = _first(text, "head_dim") or (_first(text, "hidden_size", "n_embd") or 0) // heads
-    latent = _first(text, "kv_lora_rank")
+def _with_defaults(text: Json) -> Json:
+    family = str(text.get("model_type"))
+    usual: Json = dict(zip(_SHAPE, _USUAL_SHAPES.get(family, ()), strict=False))
+    return usual | _OTHER_DEFAULTS.get(family, {}) | text
 
+
+def _kv(text: Json, value_bytes: int) -> tuple[KvLayers, ...]:
+    windows = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
     layers = []
-    for kind in _layer_kinds(text):
-        if kind not in ("full_attention", "attention", "sliding_attention", "chunked_attention"):
+    for index, kind in enumerate(_layer_kinds(text)):
+        if kind not in ("full_attention", "attention", *windows):
             continue  # Recurrent layers keep a fixed state, not a cache that grows.
-        if latent:
-            values = latent + (_first(text, "qk_rope_head_dim") or 0)
-        elif kind == "full_attention":
-            width = _first(text, "global_head_dim") or head_width
-            values = 2 * (_first(text, "num_global_key_value_heads") or kv_heads) * width
-        else:
-            values = 2 * kv_heads * head_width
-        windows = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
-        layers.append((values * value_bytes, count(text, windows[kind]) if kind in windows else None))
-    return model_shape.group_layers(layers, latent=bool(latent), shared=count(text, "num_kv_shared_layers"))
+        layer = text | _overrides(text, index, kind)
+        window = count(layer, windows[kind]) if kind in windows else None
+        layers.append((_values_per_token(layer) * value_bytes, window))
+    latent = bool(_first(text, "kv_lora_rank"))
+    return model_shape.group_layers(layers, latent=latent, shared=count(text, "num_kv_shared_layers"))
+
+
+def _overrides(text: Json, index: int, kind: str) -> Json:
+    if "per_layer_config" in text:  # Its keys are padded with zeros in a file.
+        by_layer = child(text, "per_layer_config")
+        keys = (str(index).zfill(width) for width in range(1, 5))
+        return next(filter(None, (child(by_layer, key) for key in keys)), {})
+    if kind != "full_attention":
+        return {}
+    own_heads = text.get("attention_k_eq_v", True) and _first(text, "num_global_key_value_heads")
+    found = {"head_dim": _first(text, "global_head_dim"), "num_key_value_heads": own_heads}
+    return {key: value for key, value in found.items() if value}
+
+
+def _values_per_token(layer: Json) -> int:
+    if not (heads := _first(layer, "num_attention_heads", "n_head")):
+        return 0
+    if latent := _first(layer, "kv_lora_rank"):
+        return latent + (_first(layer, "qk_rope_head_dim") or 0)
+    kv_heads = 1 if layer.get("multi_query") else _first(layer, "num_key_value_heads") or heads
+    return (
+        2 * kv_heads * (_first(layer, "head_dim") or (_first(layer, "hidden_size", "n_embd") or 0) // heads)
+    )
 
 
 def _layer_kinds(text: Json) -> list[str]:
@@ -79,10 +121,12 @@ def _layer_kinds(text: Json) -> list[str]:
     layer_count = min(_first(text, "num_hidden_layers", "n_layer") or 0, model_shape.MOST_LAYERS)
     if not count(text, "sliding_window") or text.get("use_sliding_window") is False:
         return ["full_attention"] * layer_count
-    defaults = {"gemma2": 2, "gemma3_text": 6}
-    full_every = count(text, "sliding_window_pattern") or defaults.get(str(text.get("model_type")))
+    full_every = count(text, "sliding_window_pattern")
+    full_below = count(text, "max_window_layers") if text.get("model_type") in ("qwen2", "qwen3") else None
     return [
-        "full_attention" if full_every and (index + 1) % full_every == 0 else "sliding_attention"
+        "full_attention"
+        if index < (full_below or 0) or (full_every and (index + 1) % full_every == 0)
+        else "sliding_attention"
         for index in range(layer_count)
     ]
 

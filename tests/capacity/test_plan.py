@@ -89,6 +89,16 @@ def test_how_many_fit_and_what_a_target_needs(as_json, config):
             id="Gemma 3 27B",
         ),
         pytest.param(
+            {
+                "model_type": "gemma3",
+                "text_config": {"model_type": "gemma3_text", "hidden_size": 3840, "num_hidden_layers": 48}
+                | {"num_attention_heads": 16, "num_key_value_heads": 8, "sliding_window": 1024},
+            },
+            131_072,
+            {"full": (8, 8 * GIB), "sliding": (40, 320 * MIB)},
+            id="Gemma 3 12B, which leaves out head_dim",
+        ),
+        pytest.param(
             {"model_type": "gpt_oss", "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
             | {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 12},
             131_072,
