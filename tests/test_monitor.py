@@ -41,26 +41,34 @@ def no_engine_of_the_machine_s(monkeypatch):
     monkeypatch.setattr("meshtrace.monitor._POLL_S", 0.02)
 
 
-def vllm_answer(queue_ms):
-    metrics = {"queue_time_ms": queue_ms, "time_to_first_token_ms": 5, "generation_time_ms": 20}
-    reply = {"choices": [{"message": {}, "finish_reason": "stop"}], "metrics": metrics}
-    return Answer(json.dumps(reply).encode(), wait_s=(queue_ms + 25) / 1000)
+def vllm_that_queues(halfway=lambda: None):
+    """It reports the wait that there really was, however long the machine made it."""
+
+    def respond(*_):
+        began = time.monotonic()
+        time.sleep(0.6)
+        halfway()
+        time.sleep(0.6)
+        queue_ms = (time.monotonic() - began) * 1000
+        metrics = {"queue_time_ms": queue_ms, "time_to_first_token_ms": 5, "generation_time_ms": 20}
+        reply = {"choices": [{"message": {}, "finish_reason": "stop"}], "metrics": metrics}
+        return Answer(json.dumps(reply).encode(), wait_s=0.025)
+
+    return respond
 
 
 def test_vllm_s_preemptions_reach_the_app(engine, tmp_path, monkeypatch):
     engine.pages["/metrics"] = b"vllm:num_preemptions_total 1\nvllm:kv_cache_usage_perc 0.99\n"
 
-    def evict(*_):
+    def evict():
         engine.pages["/metrics"] = engine.pages["/metrics"].replace(b"total 1", b"total 4")
-        return vllm_answer(400)
 
-    engine.responder = evict
+    engine.responder = vllm_that_queues(halfway=evict)
     with monitoring(engine, "token") as url:
         monkeypatch.setenv("MESHTRACE_MONITOR_URL", url)
         monkeypatch.setenv("MESHTRACE_MONITOR_TOKEN", "token")
         traced = Traced(tmp_path / "journal")
         until(lambda: engine.looked_up.count("/metrics") > 2)
-        time.sleep(0.05)
         http(f"{engine.url}/v1/chat/completions", {"model": "m", "messages": []})
         entry = traced.one()
     assert verdict(entry) == ("engine_queue", "hbm", "kv_preemption")
@@ -70,8 +78,8 @@ def test_vllm_s_preemptions_reach_the_app(engine, tmp_path, monkeypatch):
 def test_a_monitor_that_is_down_costs_only_its_readings(engine, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("MESHTRACE_MONITOR_URL", f"http://127.0.0.1:{free_port()}")
     traced = Traced(tmp_path / "journal")
+    engine.responder = vllm_that_queues()
     for _ in range(2):
-        engine.answers = [vllm_answer(100)]
         http(f"{engine.url}/v1/chat/completions", {"model": "m", "messages": []})
         meshtrace.flush()
     assert [verdict(entry) for entry in traced.all()] == [("engine_queue", "none", "overload")] * 2
