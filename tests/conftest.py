@@ -6,6 +6,7 @@ import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
+from opentelemetry import context
 
 import meshtrace
 from meshtrace import faults
@@ -34,6 +35,9 @@ def isolated(monkeypatch, tmp_path):
     faults.reset()
     yield
     meshtrace.shutdown(1)
+    left_behind = context.get_current()
+    context.attach(context.Context())
+    assert not left_behind
     if faults.strict:
         assert "internal_error" not in faults.dropped()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import aiohttp
 import httpx
 import pytest
+from opentelemetry import context
 
 import meshtrace
 from meshtrace import faults
@@ -24,6 +25,9 @@ BODY = b'{"model": "smol"}'
 PASSAGES = ("markers", "wrappers", "admit", "wsgi", "httpx_tap", "http_client_tap", "aiohttp_tap", "threads")
 # These only store or fetch a value, for each token or chunk, where a guard would double the cost.
 STAMPS = (("calls", "token"), ("calls", "asking"), ("steps", "__init__"), ("patches", "argument"))
+
+# Putting the context back is the first thing that these do. A planted failure comes even before that.
+RESTORERS = (("context", "leave"), ("steps", "suspend"), ("steps", "finish"))
 
 
 class BugError(Exception):
@@ -97,7 +101,7 @@ def does_work(frame):
 def test_a_failure_in_any_function_never_reaches_the_app(engine, traced, monkeypatch, caplog):
     monkeypatch.setattr(faults, "strict", False)
     engine.responder = lambda *_: Answer(recorded("ollama-chat.json"), wait_s=0)
-    client, seen, escaped = httpx.Client(verify=False), {}, []
+    client, seen, escaped, leaked = httpx.Client(verify=False), {}, [], []
     with watching(lambda frame: does_work(frame) and seen.setdefault(frame.f_code)):
         expected = app(engine, client)
     assert len(seen) > 40
@@ -108,12 +112,17 @@ def test_a_failure_in_any_function_never_reaches_the_app(engine, traced, monkeyp
             if frame.f_code is code:
                 raise BugError
 
+        place = Path(code.co_filename).stem, code.co_name
         try:
             with watching(fail):
                 assert app(engine, client) == expected
         except BugError:
-            escaped.append((Path(code.co_filename).stem, code.co_name))
+            escaped.append(place)
+        if context.get_current():  # The thread's later requests would all join that span's trace.
+            leaked.append(place)
+            context.attach(context.Context())
     assert escaped == []
+    assert [place for place in leaked if place not in RESTORERS] == []
     assert faults.dropped()["internal_error"] > 40
     ours = [record.getMessage() for record in caplog.records if record.name == "meshtrace"]
     assert len(ours) == len(set(ours))

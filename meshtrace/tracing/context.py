@@ -65,9 +65,10 @@ def locate() -> tuple[Context, LiveSpan | None]:
 
 def enter(span: LiveSpan, frame: FrameType | None = None) -> None:
     """Makes a span current. `frame` is the one with the `with` statement, if there is one."""
-    attach(Context({**span.outer, OUR_KEY: span, SPAN_KEY: span}))
     if frame is not None and (frame.f_code.co_flags & _GENERATOR_FLAGS or frame.f_globals is _CONTEXTLIB):
         _hold(span, frame)
+    # Last: nothing would ever leave a span whose entry failed.
+    attach(Context({**span.outer, OUR_KEY: span, SPAN_KEY: span}))
 
 
 def leave(span: LiveSpan) -> None:

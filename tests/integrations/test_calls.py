@@ -290,7 +290,7 @@ def test_a_pull_is_a_download(engine, traced):
 
 
 def test_an_engine_that_is_not_ours_gets_phases_and_tokens_but_no_hardware_verdict(engine, traced):
-    engine.answers = [Answer(recorded("ollama-v1-responses.stream"), spread_s=0.3)]
+    engine.answers = [Answer(recorded("ollama-v1-responses.stream"), spread_s=1.5)]
     http(f"{engine.url}/v1/responses", {"model": "hosted", "input": "Hi", "stream": True})
     entry = traced.one()
     assert verdict(entry) == ("decode", "unknown", "unknown")
