@@ -127,7 +127,7 @@ def test_a_tool_that_both_mark_is_counted_once(app, traced):
 
 def test_a_call_that_only_another_instrumentation_sees_is_unsplit(app, traced):
     with meshtrace.request(), app.span("their call", attributes=DIALECTS["GenAI"][2]):
-        time.sleep(0.02)
+        time.sleep(0.2)
     assert traced.one()["diagnosis"]["phase"] == "model_unsplit"
 
 

@@ -21,7 +21,7 @@ def point_at(monkeypatch, sink, **more):
 def answer(engine):
     with meshtrace.request("answer"):
         with meshtrace.tool("rates"):
-            time.sleep(0.3)
+            time.sleep(0.6)
         http(f"{engine.url}/api/chat", {"model": "smol", "messages": MESSAGES})
 
 

@@ -122,7 +122,7 @@ def test_when_the_hardware_goes_away_its_gauges_go_and_verdicts_go_on(driver, tm
     until(lambda: scrape().value("meshtrace_memory_used_bytes", domain="hbm") == GIB)
     gpu.set(fail_all=GPU_IS_LOST)
     with meshtrace.request(), meshtrace.tool("rates"):
-        time.sleep(0.01)
+        time.sleep(0.2)
     assert verdict(traced.one()) == ("tool", "none", "slow_tool")
     assert scrape().value("meshtrace_sampler_up", sampler="nvml") == 0
     assert scrape().value("meshtrace_memory_used_bytes", domain="hbm") is None

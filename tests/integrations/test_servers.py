@@ -41,7 +41,7 @@ def client():
     @app.get("/own")
     async def own():
         async with meshtrace.request("advisor") as request, meshtrace.tool("rates"):
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.2)
         return request.diagnosis.cause
 
     app.include_router(router, prefix="/v2")

@@ -83,7 +83,7 @@ def test_every_form_makes_a_span_of_its_phase(traced, phase):
 
 def test_a_request_inside_another_is_a_child(traced):
     with meshtrace.request("outer") as outer, meshtrace.request("inner") as inner, meshtrace.tool("rates"):
-        time.sleep(0.02)
+        time.sleep(0.2)
     assert tree(traced.one()) == [("inner", "outer"), ("rates", "inner")]
     assert (outer.diagnosis.cause, inner.diagnosis) == ("slow_tool", None)
 
@@ -201,7 +201,7 @@ def test_first_useful_content(traced):
 def test_admit_times_the_wait_and_releases_after_an_error(traced):
     slots = threading.Semaphore(0)
     with contextlib.suppress(KeyError), meshtrace.request():
-        threading.Timer(0.05, slots.release).start()
+        threading.Timer(0.2, slots.release).start()
         with meshtrace.admit(slots):
             raise KeyError
     assert verdict(traced.one()) == ("admission", "none", "overload")
@@ -218,7 +218,7 @@ def test_a_caller_cancelled_in_admission_releases_nothing(traced):
             raise AssertionError
 
         with pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(answer(), 0.03)
+            await asyncio.wait_for(answer(), 0.2)
         return slots.locked()
 
     assert asyncio.run(main())
@@ -249,7 +249,7 @@ def test_a_model_call_is_split_at_its_first_token_and_gets_a_request_of_its_own(
 
 def test_a_model_call_with_no_tokens_is_unsplit(traced):
     with meshtrace.model_call("tiny"):
-        time.sleep(0.01)
+        time.sleep(0.2)
     assert verdict(traced.one()) == ("model_unsplit", "unknown", "unknown")
 
 
