@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import pickle
 import signal
 import threading
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 from meshtrace import faults
 from meshtrace.integrations.patches import Patches
 from meshtrace.tracing import switch
+
+_WAKE_S = 0.2
 
 
 def install(pool: Any, patches: Patches) -> None:
@@ -31,6 +34,7 @@ def install(pool: Any, patches: Patches) -> None:
 class _Idle:
     def __init__(self, tasks: Any, results: Any) -> None:
         self._get, self._put = tasks.get, results.put
+        self._lock, self._pipe = tasks._rlock, tasks._reader
         self._armed = self._leaving = self._terminated = False
         tasks.get, results.put = self.get, self.put
 
@@ -42,11 +46,23 @@ class _Idle:
         self._put(result)
 
     def get(self) -> Any:
-        task = self._get()
+        task = self._get_wakefully() if self._armed else self._get()
         if self._armed and task is None:  # The pool's word to stop. The signal may follow at any moment.
             self._leave()
         self._disarm()
         return task
+
+    def _get_wakefully(self) -> Any:
+        """A handler runs only once the main thread wakes. A signal that another thread took won't wake it."""
+        while not self._lock.acquire(timeout=_WAKE_S):
+            pass
+        try:
+            while not self._pipe.poll(_WAKE_S):
+                pass
+            data = self._pipe.recv_bytes()
+        finally:
+            self._lock.release()
+        return pickle.loads(data)
 
     def _on_terminate(self, *_: object) -> None:
         self._terminated = True
