@@ -1,7 +1,9 @@
 import gc
+import importlib
 import json
 import logging
 import os
+import pkgutil
 import signal
 
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from opentelemetry import context
 
 import meshtrace
-from meshtrace import faults
+from meshtrace import cli, faults
 from meshtrace.cli import main
 from tests.support.canned_engine import CannedEngine
 from tests.support.nvml_stand_in import Driver
@@ -92,6 +94,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_finish():
+    # A module that is first imported during a test would keep that test's patched values for good.
+    for module in ("process", "wiring", *(f"cli.{one.name}" for one in pkgutil.iter_modules(cli.__path__))):
+        importlib.import_module(f"meshtrace.{module}")
     gc.freeze()  # Every collection would otherwise walk all the libraries that the tests import.
 
 

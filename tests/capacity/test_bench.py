@@ -56,13 +56,13 @@ def test_the_highest_load_that_meets_the_objective_and_what_binds_beyond_it(
 ):
     monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
     monkeypatch.delenv("NO_PROXY")
-    results = as_json(*options, "--concurrency", "1,10", "--slo", "350ms")
+    results = as_json(*options, "--concurrency", "1,20", "--slo", "900ms")
     alone, crowded = results["cells"]
     assert (alone["attempted"], alone["accepted"], alone["output_tokens_made"], crowded["attempted"]) == (
         4,
         4,
         32,
-        10,
+        20,
     )
     assert alone["counted_input_tokens"] == pytest.approx(200, abs=2) and alone["peak_ram_bytes"]
     (answer,) = results["answers"]

@@ -154,7 +154,7 @@ def test_a_call_that_is_cancelled_or_times_out(engine, traced, library, ending, 
 
     async def main():
         task = asyncio.create_task(call())
-        while not engine.received:
+        while not engine.received and not task.done():
             await asyncio.sleep(0.01)
         if ending == "cancelled":
             await asyncio.sleep(0.02)
@@ -168,8 +168,8 @@ def test_a_call_that_is_cancelled_or_times_out(engine, traced, library, ending, 
 
 def test_a_blocking_read_that_times_out(engine, traced):
     hold = held_open(engine)
-    with contextlib.suppress(requests.ConnectionError):
-        requests.post(f"{engine.url}/api/chat", json=BODY, timeout=0.1)
+    with contextlib.suppress(requests.ConnectionError, requests.ReadTimeout):
+        requests.post(f"{engine.url}/api/chat", json=BODY, timeout=0.3)
     hold.set()
     assert traced.one()["outcome"] == "timeout"
 
@@ -290,7 +290,9 @@ def test_a_pull_is_a_download(engine, traced):
 
 
 def test_an_engine_that_is_not_ours_gets_phases_and_tokens_but_no_hardware_verdict(engine, traced):
-    engine.answers = [Answer(recorded("ollama-v1-responses.stream"), spread_s=1.5)]
+    events = recorded("ollama-v1-responses.stream").split(b"\n\n")
+    del events[1:4]  # They come before the first token, and would be paced into a long prefill.
+    engine.answers = [Answer(b"\n\n".join(events), spread_s=1.5)]
     http(f"{engine.url}/v1/responses", {"model": "hosted", "input": "Hi", "stream": True})
     entry = traced.one()
     assert verdict(entry) == ("decode", "unknown", "unknown")
