@@ -3,7 +3,6 @@ import importlib
 import json
 import logging
 import os
-import pkgutil
 import signal
 
 import pytest
@@ -11,8 +10,8 @@ from hypothesis import HealthCheck, settings
 from opentelemetry import context
 
 import meshtrace
-from meshtrace import cli, faults
-from meshtrace.cli import main
+from meshtrace import faults
+from meshtrace.cli import COMMANDS, main
 from tests.support.canned_engine import CannedEngine
 from tests.support.nvml_stand_in import Driver
 from tests.support.traced import Traced
@@ -95,7 +94,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     # A module that is first imported during a test would keep that test's patched values for good.
-    for module in ("process", "wiring", *(f"cli.{one.name}" for one in pkgutil.iter_modules(cli.__path__))):
+    for module in ("process", "wiring", *(f"cli.{name}" for name in COMMANDS)):
         importlib.import_module(f"meshtrace.{module}")
     gc.freeze()  # Every collection would otherwise walk all the libraries that the tests import.
 
