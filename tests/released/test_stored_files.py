@@ -1,0 +1,90 @@
+"""Files that a release wrote open whole."""
+
+import hashlib
+import json
+import platform
+import shutil
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.released import offers
+from tests.released.release import RECORDINGS, Release
+from tests.support.traced import ROOT, read_journal
+
+
+@pytest.fixture(params=RECORDINGS, ids=lambda folder: folder.name)
+def recording(request):
+    return request.param
+
+
+@pytest.fixture
+def today(tmp_path):
+    return Release(ROOT, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["journal.jsonl", "bench/journal.jsonl"])
+def test_a_journal_gives_every_request_with_its_outcome_and_its_phases(today, recording, name):
+    written = defaultdict(list)
+    for entry in read_journal(recording / name):
+        written[entry["name"]].append(entry)
+    report = today.json("report", recording / name, "--html", "report.html")
+    assert report["skipped"]["count"] == 0
+    assert {agent["name"] for agent in report["agents"]} == written.keys()
+    for agent in report["agents"]:
+        entries = written[agent["name"]]
+        outcomes = {outcome: one["count"] for outcome, one in agent["outcomes"].items()}
+        assert outcomes == Counter(entry["outcome"] for entry in entries)
+        phases_s = sum((Counter(entry["phases_s"]) for entry in entries), Counter())
+        read_s = {one["phase"]: one["mean_s"] * len(entries) for one in agent["phases"]}
+        assert read_s == pytest.approx(phases_s, abs=1e-6)
+
+
+def test_a_request_of_a_journal_is_drawn_with_its_spans(today, recording):
+    entry = next(one for one in read_journal(recording / "journal.jsonl") if one["name"] == "markers")
+    drawn = today.command("report", recording / "journal.jsonl", "--trace-id", entry["trace_id"], COLUMNS=200)
+    assert [span["name"] for span in entry["spans"] if span["name"][:12] not in drawn] == []
+
+
+def test_bench_goes_on_from_stored_results(today, recording, engine):
+    folder = shutil.copytree(recording / "bench", today.home / "bench-results")
+    (stored,) = json.loads((folder / "results.json").read_text())["runs"]
+    offers.as_ollama(engine)
+    results = offers.bench(today, engine, "--resume", "--repeat", 2)
+    kept, added = results["runs"]
+    assert kept.items() >= stored.items() and added["repeat"] == 2
+    assert [(cell["runs"], cell["attempted"]) for cell in results["cells"]] == [(2, 8)]
+    assert (folder / "journal.jsonl").read_text().startswith((recording / "bench/journal.jsonl").read_text())
+
+
+def released_name_of_this_machine():
+    """A calibration is stored under it, so any other name would lose every stored calibration."""
+
+    def read(path):
+        return Path(path).read_text() if Path(path).exists() else ""
+
+    rows = (line.partition(":") for line in read("/proc/cpuinfo").splitlines())
+    cpu = {value.strip(): 0 for key, _, value in rows if key.strip() in ("model name", "cpu family", "model")}
+    parts = (
+        platform.machine(),
+        "/".join(cpu) or platform.node(),
+        read("/sys/class/dmi/id/product_name").strip(),
+    )
+    sizes = f"{psutil.cpu_count()} CPUs", f"{round(psutil.virtual_memory().total / 2**30)} GiB"
+    return ", ".join(filter(None, (*parts, *sizes)))
+
+
+def test_a_calibration_is_found_and_used(today, recording):
+    def file_name(machine):
+        return f"calibration-{hashlib.sha256(machine.encode()).hexdigest()[:12]}.json"
+
+    (source,) = recording.glob("calibration-*.json")
+    stored, machine = json.loads(source.read_text()), released_name_of_this_machine()
+    assert source.name == file_name(stored["machine"])
+    folder = today.home / "cache" / "meshtrace"
+    folder.mkdir(parents=True)
+    (folder / file_name(machine)).write_text(json.dumps(stored | {"machine": machine}))
+    bandwidth = today.json("plan", "7.55GB", "--device", "cpu")["device"]["bandwidth"]
+    assert (bandwidth["value"], bandwidth["basis"]) == (stored["dram_bytes_per_s"], "measured")
