@@ -8,10 +8,11 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["meshtrace.engines"]):
-    from meshtrace.engines import body, gguf, gguf_facts, routes
-    from meshtrace.engines.frames import Frames
-    from meshtrace.engines.question import read_question
+with atheris.instrument_imports(include=["meshtrace.models", "meshtrace.protocols"]):
+    from meshtrace.models import gguf, gguf_facts
+    from meshtrace.protocols import body, routes
+    from meshtrace.protocols.frames import Frames
+    from meshtrace.protocols.request_body import read_request_body
 
 from tests.support.canned_engine import REPLIES
 from tests.support.model_files import gguf_header
@@ -23,7 +24,7 @@ def frames(data):
         return
     (which, form, step), data = data[:3], data[3:]
     route = routes.match(routes.SUFFIXES[which % len(routes.SUFFIXES)])[0]
-    read_question(route, data)
+    read_request_body(route, data)
     reader = Frames(route, "text/event-stream" if form & 1 else "")
     message = body.RawMessage(chunked=bool(form & 2)) if form & 4 else bytes
     decompress = body.decompressor("gzip") if form & 8 else bytes

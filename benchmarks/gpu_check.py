@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import meshtrace
-from meshtrace.hardware.nvml import NvmlSource
+from meshtrace.hardware.gpu.nvidia import NvidiaSource
 from meshtrace.hardware.sampler import Sampler
 
 _WIDTH, _LAYERS = 8192, 16
@@ -67,7 +67,7 @@ class Check:
         print({True: "pass", False: "FAIL", None: "n/a "}[passed], f"{name}: {detail}", flush=True)
 
     def sampled(self, name, step, duration_s):
-        sampler = Sampler([NvmlSource()], 0.25)
+        sampler = Sampler([NvidiaSource()], 0.25)
         sampler.stay_eager(duration_s + 5)
         sampler.start()
         settled_ns = time.monotonic_ns() + 10**9

@@ -10,7 +10,7 @@ from pathlib import Path
 import meshtrace
 from benchmarks.accuracy.plants import statement
 from benchmarks.accuracy.subjects import ESSAY, Served
-from meshtrace.engines import gguf
+from meshtrace.models import gguf
 from meshtrace.report.what_if import WhatIf
 from tests.support import real_engines
 

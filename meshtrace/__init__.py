@@ -5,7 +5,7 @@ The names exported here are the whole public API. Every submodule is private.
 
 from meshtrace.integrations.servers.asgi import ASGIMiddleware
 from meshtrace.integrations.servers.wsgi import WSGIMiddleware
-from meshtrace.lifecycle import flush, init, shutdown
+from meshtrace.runtime.lifecycle import flush, init, shutdown
 from meshtrace.tracing.admit import admit
 from meshtrace.tracing.markers import (
     admission,

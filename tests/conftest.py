@@ -94,7 +94,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     # A module that is first imported during a test would keep that test's patched values for good.
-    for module in ("process", "wiring", *(f"cli.{name}" for name in COMMANDS)):
+    for module in ("runtime.installation", "runtime.services", *(f"cli.{name}" for name in COMMANDS)):
         importlib.import_module(f"meshtrace.{module}")
     gc.freeze()  # Every collection would otherwise walk all the libraries that the tests import.
 

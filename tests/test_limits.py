@@ -2,8 +2,9 @@ import threading
 import time
 
 import meshtrace
-from meshtrace import faults, pipeline
-from meshtrace.tracing import limits, live, switch
+from meshtrace import faults, limits, tracing
+from meshtrace.runtime import worker
+from meshtrace.tracing import spans
 from tests.support.scrapes import scrape, until
 from tests.support.traced import Traced, verdict
 
@@ -33,14 +34,14 @@ def test_deep_nesting_needs_no_deep_recursion(traced):
 
 def test_a_request_that_never_ends_times_out(traced, monkeypatch):
     monkeypatch.setattr(limits, "REQUEST_AGE_S", 0.01)
-    monkeypatch.setattr(pipeline, "_TICK_S", 0)
+    monkeypatch.setattr(worker, "_TICK_S", 0)
     with meshtrace.request("stuck"):
         until(lambda: faults.dropped().get("request_age_limit"))
     assert traced.one()["outcome"] == "timeout"
 
 
 def test_an_idle_worker_wakes_for_the_next_request(monkeypatch, tmp_path):
-    monkeypatch.setattr(pipeline, "_TICK_S", 3600)
+    monkeypatch.setattr(worker, "_TICK_S", 3600)
     traced = Traced(tmp_path / "journal")
     for count in (1, 2):
         time.sleep(0.15)
@@ -53,15 +54,13 @@ def test_open_requests_are_bounded(traced, monkeypatch):
     stream = meshtrace.request(lambda: (yield 1))
     streams = [stream() for _ in range(5)]
     assert [next(one) for one in streams] == [1] * 5
-    assert (len(switch.recorder.open_requests), faults.dropped()) == (2, {"open_request_limit": 3})
+    assert (len(tracing.active.open_requests), faults.dropped()) == (2, {"open_request_limit": 3})
 
 
 def test_when_the_worker_falls_behind_every_request_is_still_counted(traced, monkeypatch):
     monkeypatch.setattr(limits, "QUEUE_BYTES", 6000)
-    resume, process = threading.Event(), pipeline.Pipeline._process
-    monkeypatch.setattr(
-        pipeline.Pipeline, "_process", lambda *arguments: resume.wait() and process(*arguments)
-    )
+    resume, process = threading.Event(), worker.Worker._process
+    monkeypatch.setattr(worker.Worker, "_process", lambda *arguments: resume.wait() and process(*arguments))
     for _ in range(200):
         meshtrace.request("answer")(lambda: None)()
     resume.set()
@@ -71,7 +70,7 @@ def test_when_the_worker_falls_behind_every_request_is_still_counted(traced, mon
 
 def test_a_wall_clock_that_steps_changes_no_duration(traced, monkeypatch):
     with meshtrace.request():
-        monkeypatch.setattr(live, "time_ns", lambda: 0)
+        monkeypatch.setattr(spans, "time_ns", lambda: 0)
         monkeypatch.setattr(time, "time_ns", lambda: 0)
         with meshtrace.tool("rates"):
             time.sleep(0.01)

@@ -131,9 +131,9 @@ def test_a_failure_in_any_function_never_reaches_the_app(engine, traced, monkeyp
 @pytest.mark.parametrize(
     "target",
     [
-        "pipeline.freeze",
-        "pipeline.assess",
-        "survey.Survey.catch_up",
+        "runtime.worker.build",
+        "runtime.worker.assess",
+        "discovery.service.Discovery.catch_up",
         "export.journal.entry",
         "export.console._lines",
     ],

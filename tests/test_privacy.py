@@ -24,7 +24,7 @@ def test_a_canary_reaches_no_output(engine, tmp_path, monkeypatch, capsys, caplo
     ]
     if own_bug:
         monkeypatch.setattr(faults, "strict", False)
-        monkeypatch.setattr("meshtrace.tracing.settle.read_question", lambda _, body: int(body))
+        monkeypatch.setattr("meshtrace.calls.analysis.read_request_body", lambda _, body: int(body))
 
     @meshtrace.tool
     def look_up(secret):

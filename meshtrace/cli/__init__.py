@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 
 from meshtrace.cli.errors import CommandError
+from meshtrace.errors import InputError
 from meshtrace.export.console import printable
-from meshtrace.report import InputError
 from meshtrace.settings import SettingError
 from meshtrace.version import __version__
 

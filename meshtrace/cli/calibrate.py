@@ -9,13 +9,12 @@ from dataclasses import replace
 import psutil
 from rich.console import Console
 
+from meshtrace import units
 from meshtrace.cli import terminal
 from meshtrace.cli.errors import CommandError
-from meshtrace.diagnosis import units
-from meshtrace.hardware import calibration, ceilings
-from meshtrace.hardware.nvml import NvmlSource
-from meshtrace.hardware.source import AbsentError, DownError
-from meshtrace.records import Ceilings
+from meshtrace.hardware import calibration, ceilings, gpu
+from meshtrace.hardware.sampler import Sampler
+from meshtrace.records.hardware import Ceilings
 
 # Other work takes cores and bandwidth from the measurement. Too low a ceiling makes decode look saturated.
 _MOST_BUSY_SHARE = 0.25
@@ -69,14 +68,7 @@ def _busy_share() -> float:
 
 
 def _has_gpu() -> bool:
-    source = NvmlSource()
-    try:
-        source.open()
-    except (AbsentError, DownError):
-        return False
-    finally:
-        source.close()
-    return True
+    return bool(Sampler([source() for source in gpu.SOURCES], 1).sample().gpus)
 
 
 def _with_gpus(console: Console, measured: Ceilings) -> Ceilings:

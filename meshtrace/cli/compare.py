@@ -8,11 +8,11 @@ from typing import Any
 
 from rich.text import Text
 
-from meshtrace import quantities
+from meshtrace import units
 from meshtrace.cli import inputs, terminal
 from meshtrace.cli.terminal import table, text
-from meshtrace.diagnosis import units
-from meshtrace.report import Entry, InputError, comparison
+from meshtrace.errors import InputError
+from meshtrace.report import Entry, comparison
 from meshtrace.report.requests import Agents
 from meshtrace.report.selection import Selection
 
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--journal", nargs="+", metavar="FILE", help="where the bundles A and B are")
     parser.add_argument(
         "--fail-over",
-        type=inputs.typed(quantities.share),
+        type=inputs.typed(units.parse_share),
         metavar="PERCENT",
         help="exit with 1 if B is clearly slower by more than this, such as 10%%, or accepts fewer requests",
     )

@@ -12,17 +12,18 @@ from urllib.parse import urlsplit
 
 from rich.table import Table
 
-from meshtrace import settings
+from meshtrace import settings, units
 from meshtrace.cli import terminal
-from meshtrace.diagnosis import units
-from meshtrace.engines import LOOKUPS, PROGRAMS, ollama
+from meshtrace.discovery import monitor_client, ports
+from meshtrace.engines import PROGRAMS
 from meshtrace.engines.metadata import Metadata
 from meshtrace.export import otlp
-from meshtrace.hardware import calibration, host_sources, listeners
-from meshtrace.hardware.processes import ProcessSource
+from meshtrace.hardware import calibration, host_sources
+from meshtrace.hardware.gpu.vendor import GpuSource
+from meshtrace.hardware.host.processes import ProcessSource
 from meshtrace.hardware.sampler import Health, Sampler
-from meshtrace.records import Ceilings, GpuReading, ModelFacts, Sample
-from meshtrace.survey import monitors
+from meshtrace.records.hardware import Ceilings, GpuReading, Sample
+from meshtrace.records.model import ModelFacts
 
 _STYLES = {"ok": "green", "absent": "yellow", "broken": "bold red"}
 _CALIBRATE = "run `meshtrace calibrate` while the machine is idle"
@@ -43,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(_: argparse.Namespace) -> int:
     logging.disable(logging.CRITICAL)  # Each problem gets a row instead.
     configured = settings.resolve()
-    found = listeners.all_listeners(PROGRAMS)
+    found = ports.all_listeners(PROGRAMS)
     processes = ProcessSource()
     for listener in found:
         processes.watch(listener.url, listener.pid)
@@ -91,12 +92,13 @@ def _domains(sample: Sample, health: dict[str, Health]) -> Iterator[Check]:
 
     for gpu in sample.gpus:
         yield from _gpu(gpu, ceilings)
-    if health["nvml"].up is False:
-        remedy = "check that `nvidia-smi` works; after a driver update, reboot"
-        yield Check("HBM, PCIe", "broken", health["nvml"].problem, remedy)
-    elif not sample.gpus:
-        remedy = "nothing, without a GPU; in a container, pass the GPUs in (--gpus all)"
-        yield Check("HBM, PCIe", "absent", health["nvml"].problem, remedy)
+    drivers = [(one.source, one) for one in health.values() if isinstance(one.source, GpuSource)]
+    for driver, state in drivers:
+        if state.up is False:
+            yield Check("HBM, PCIe", "broken", state.problem, driver.remedy)
+        elif not sample.gpus:
+            remedy = "nothing, without a GPU; in a container, pass the GPUs in (--gpus all)"
+            yield Check("HBM, PCIe", "absent", state.problem, remedy)
 
     if sample.network_rx_bytes is None:
         yield Check("Network", "absent", "no interface but loopback; only pulls and hub downloads are seen")
@@ -135,10 +137,10 @@ def _gpu(gpu: GpuReading, ceilings: Ceilings) -> Iterator[Check]:
         measured = ceilings.pcie_bytes_per_s.get(gpu.uuid)
         rate, how = (measured, "measured") if measured else (gpu.link_bytes_per_s, "spec")
         ceiling = f"; ceiling {units.rate(rate)} ({how})" if rate else ""
-        yield Check("PCIe", "ok", f"{name}: measured (NVML){ceiling}")
+        yield Check("PCIe", "ok", f"{name}: measured{ceiling}")
 
 
-def _engines(found: list[listeners.Listener], sample: Sample) -> Iterator[Check]:
+def _engines(found: list[ports.EnginePort], sample: Sample) -> Iterator[Check]:
     if not found:
         remedy = "for one on another host or in a container, run `meshtrace monitor` beside it"
         yield Check("Local", "absent", "no Ollama, llama-server or vLLM listens here", remedy)
@@ -151,8 +153,8 @@ def _engines(found: list[listeners.Listener], sample: Sample) -> Iterator[Check]
             yield Check(
                 "", "absent", "its wait for a core cannot be read, so `compute` is never said", remedy
             )
-        for model in ollama.loaded_models(metadata) if engine == "ollama" else [""]:
-            yield _model(model or "its model", LOOKUPS[engine](metadata, model))
+        for model in engine.served_models(metadata):
+            yield _model(model or "its model", engine.look_up(metadata, model))
 
 
 def _model(name: str, facts: ModelFacts | None) -> Check:
@@ -167,17 +169,17 @@ def _monitors(configured: settings.Settings) -> Iterator[Check]:
     for address in configured.monitors:
         where = _without_credentials(address.url)
         try:
-            bulletin, _ = monitors.ask(address.url, configured.monitor_token, back_s=1)
+            latest, _ = monitor_client.ask(address.url, configured.monitor_token, back_s=1)
         except OSError as error:
             yield Check(
                 "Monitor", "broken", f"{where}: {error}", "start `meshtrace monitor` there, with --host"
             )
             continue
-        engines = ", ".join(f"{engine.engine} on port {engine.port}" for engine in bulletin.engines)
+        engines = ", ".join(f"{engine.engine} on port {engine.port}" for engine in latest.engines)
         if not engines:
             remedy = "share the engine's process and network namespaces with it, or give it --engine URL"
             yield Check("Monitor", "absent", f"{where} sees no engine", remedy)
-        elif not bulletin.ceilings.dram_bytes_per_s:
+        elif not latest.ceilings.dram_bytes_per_s:
             yield Check(
                 "Monitor", "absent", f"{where} sees {engines}, but has no ceiling", f"there, {_CALIBRATE}"
             )

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from meshtrace import quantities
+from meshtrace import units
 from meshtrace.cli import terminal
 from meshtrace.cli.errors import CommandError
-from meshtrace.report import InputError, formats, selection
+from meshtrace.errors import InputError
+from meshtrace.report import formats, selection
 from meshtrace.report.files import Skipped
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
     def convert(text: str) -> T:
         try:
             return parse(text)
-        except quantities.QuantityError as error:
+        except units.QuantityError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return convert

@@ -10,9 +10,9 @@ import threading
 
 from meshtrace import settings
 from meshtrace.cli.errors import CommandError
-from meshtrace.export.listener import Listener
-from meshtrace.hardware.listeners import addresses_of
-from meshtrace.monitor import Monitor
+from meshtrace.discovery.ports import addresses_of
+from meshtrace.export.http_server import HttpServer
+from meshtrace.server.monitor import Monitor
 
 DEFAULT_PORT = 9465
 
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     monitor = Monitor(engines, token, settings.DEFAULT_SAMPLE_INTERVAL_S)
     monitor.start()
     try:
-        listener = Listener(host, port, monitor)
+        listener = HttpServer(host, port, monitor)
     except OSError as error:
         raise CommandError(f"cannot listen on {host}:{port}: {error.strerror}") from error
     watched = ", ".join(f"{engine.engine} on port {engine.port}" for engine in monitor.engines)

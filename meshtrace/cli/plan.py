@@ -9,20 +9,19 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from meshtrace import quantities
-from meshtrace.capacity import devices, models
-from meshtrace.capacity.budget import CACHE_TYPES, Budget, Wish
+from meshtrace import units
 from meshtrace.cli import inputs, terminal
 from meshtrace.cli.errors import CommandError
 from meshtrace.cli.terminal import table, text
-from meshtrace.diagnosis import units
 from meshtrace.engines import ollama
-from meshtrace.records import KvLayers
+from meshtrace.plan import devices, sources
+from meshtrace.plan.budget import CACHE_TYPES, Budget, Workload
+from meshtrace.records.model import KvLayers
 from meshtrace.report import wording
 from meshtrace.settings import http_url
 
 _SIZE, _RATE, _COUNT, _NUMBER = map(
-    inputs.typed, (quantities.size, quantities.rate, quantities.count, quantities.number)
+    inputs.typed, (units.parse_size, units.parse_rate, units.parse_count, units.parse_number)
 )
 
 
@@ -61,7 +60,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     described = {field: getattr(arguments, field) for field in ("memory", "bandwidth", "pcie", "dram")}
-    wish = Wish(
+    wish = Workload(
         arguments.context,
         arguments.sequences,
         arguments.cache_type,
@@ -83,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _model(arguments: argparse.Namespace) -> models.Model:
+def _model(arguments: argparse.Namespace) -> sources.Model:
     shape = arguments.layers, arguments.kv_heads, arguments.head_dim
     if any(shape) and not all(shape):
         raise CommandError("--layers, --kv-heads and --head-dim go together")
@@ -91,7 +90,7 @@ def _model(arguments: argparse.Namespace) -> models.Model:
         raise CommandError(
             "name a model: a GGUF file, a folder or config.json, an Ollama model, or a size like 7.55GB"
         )
-    model = models.find(arguments.model, http_url("--url", arguments.url or ollama.default_url()))
+    model = sources.find(arguments.model, http_url("--url", arguments.url or ollama.default_url()))
     facts = model.facts
     if arguments.weights:
         read_share = facts.step_bytes / facts.stored_bytes if facts.step_bytes and facts.stored_bytes else 1

@@ -10,10 +10,10 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
+from meshtrace import units
 from meshtrace.cli import inputs, terminal
 from meshtrace.cli.terminal import table, text
 from meshtrace.cli.waterfall import PHASE_STYLES, waterfall
-from meshtrace.diagnosis import units
 from meshtrace.export.console import WARNING_TEXTS
 from meshtrace.report import Entry, percentiles, summary, what_if, wording
 from meshtrace.report.requests import Agents

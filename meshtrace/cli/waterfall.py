@@ -9,8 +9,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from meshtrace import units
 from meshtrace.cli.terminal import text
-from meshtrace.diagnosis import units
 from meshtrace.export.console import WARNING_TEXTS, advice
 from meshtrace.report import Entry, charts
 

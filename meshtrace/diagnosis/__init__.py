@@ -8,7 +8,10 @@ from meshtrace.diagnosis.case import Case, Finding
 from meshtrace.diagnosis.cautions import cautions
 from meshtrace.diagnosis.rules import RULES
 from meshtrace.diagnosis.usage import usage
-from meshtrace.records import Assessment, Diagnosis, ModelFacts, Readings, Timeline
+from meshtrace.records.hardware import Readings
+from meshtrace.records.model import ModelFacts
+from meshtrace.records.timeline import Timeline
+from meshtrace.records.verdict import Assessment, Diagnosis
 
 _DOMAIN_NAMES = {"hbm": "HBM", "pcie": "PCIe", "dram": "DRAM", "network": "the network"}
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from statistics import harmonic_mean
 from typing import Literal
 
-from meshtrace.diagnosis import thresholds, units
+from meshtrace import units
+from meshtrace.diagnosis import thresholds
 from meshtrace.diagnosis.work import Work
-from meshtrace.records import Evidence, Source
+from meshtrace.records.verdict import Evidence, Provenance
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,9 @@ class Bandwidth:
     domain: Literal["dram", "hbm"]
     device: str
     bytes_per_s: float
-    source: Source
+    source: Provenance
     ceiling_bytes_per_s: float | None
-    ceiling_source: Source
+    ceiling_source: Provenance
 
     @property
     def share(self) -> float | None:
@@ -62,7 +63,7 @@ def decode_bandwidth(work: Work) -> Bandwidth | None:
         used = work.derived_bytes_per_s if measured is None else measured
         if used is None:
             return None
-        source: Source = "derived" if measured is None else "measured"
+        source: Provenance = "derived" if measured is None else "measured"
         return Bandwidth("dram", "host", used, source, work.ceilings.dram_bytes_per_s, "measured")
     return _hbm(work) if work.placement.gpus else None
 

@@ -7,27 +7,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from meshtrace.diagnosis.critical_path import critical_path
 from meshtrace.diagnosis.work import Work
-from meshtrace.records import (
-    IN_PROCESS,
-    NS_PER_S,
-    PHASES,
-    Cause,
-    Domain,
-    Evidence,
-    ModelFacts,
-    Phase,
-    Readings,
-    Span,
-    Timeline,
-)
+from meshtrace.performance.critical_path import critical_path
+from meshtrace.records.hardware import Readings
+from meshtrace.records.model import ModelFacts
+from meshtrace.records.timeline import IN_PROCESS, PHASES, Phase, Span, Timeline
+from meshtrace.records.verdict import Domain, Evidence
+from meshtrace.units import NS_PER_S
 
 
 @dataclass(frozen=True)
 class Finding:
     domain: Domain
-    cause: Cause
+    cause: str
     detail: str
     evidence: Sequence[Evidence]
     levers: Sequence[str]

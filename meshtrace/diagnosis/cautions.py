@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from meshtrace import engines
 from meshtrace.diagnosis import thresholds
 from meshtrace.diagnosis.case import Case
 from meshtrace.diagnosis.work import Work
-from meshtrace.records import Caution, GpuReading, ModelCall, ModelFacts
+from meshtrace.records.hardware import GpuReading
+from meshtrace.records.model import ModelFacts
+from meshtrace.records.timeline import ModelCall
+from meshtrace.records.verdict import WarningName
 
 
-def cautions(case: Case) -> tuple[Caution, ...]:
+def cautions(case: Case) -> tuple[WarningName, ...]:
     calls = [span.call for span in case.spans if span.call]
     works = [case.work_in(phase) for phase in ("model_load", "prefill", "decode") if phase in case.phases_ns]
-    checks: dict[Caution, bool] = {
+    checks: dict[WarningName, bool] = {
         "prompt_truncated": any(_truncated(call, case.facts.get(call.key)) for call in calls),
         "output_capped": any(call.finish_reason == "length" for call in calls),
         "pcie_link_degraded": any(map(_link_degraded, works)),
@@ -23,7 +27,7 @@ def cautions(case: Case) -> tuple[Caution, ...]:
 def _truncated(call: ModelCall, facts: ModelFacts | None) -> bool:
     """Only Ollama cuts a prompt silently. The other engines refuse it."""
     context_tokens = call.context_tokens or (facts and facts.context_tokens)
-    if call.engine != "ollama" or not context_tokens or not call.input_tokens:
+    if not engines.named(call.engine).truncates_prompts or not context_tokens or not call.input_tokens:
         return False
     # A word is at least one token, so this also catches the versions that keep less than a full context.
     return call.input_tokens >= context_tokens - 1 or (call.prompt_words or 0) > context_tokens
@@ -49,7 +53,7 @@ def _below_its_best(gpu: GpuReading) -> bool:
 
 
 def _nearly_full(work: Work) -> bool:
-    if any(call.engine == "vllm" for call in work.calls):  # It claims most of the memory at start.
+    if work.engine.claims_memory_at_start:
         return False
     return any(
         gpu.memory_used_bytes >= thresholds.HBM_NEARLY_FULL_SHARE * gpu.memory_total_bytes

@@ -7,7 +7,8 @@ from typing import Literal
 
 from meshtrace.diagnosis import thresholds
 from meshtrace.diagnosis.window import Window
-from meshtrace.records import GpuReading, ModelFacts, ProcessReading
+from meshtrace.records.hardware import GpuReading, ProcessReading
+from meshtrace.records.model import ModelFacts
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from meshtrace.diagnosis.bandwidth import decode_bandwidth
 from meshtrace.diagnosis.case import Case
 from meshtrace.diagnosis.placement import Placement
 from meshtrace.diagnosis.window import Window, mean
-from meshtrace.records import IN_PROCESS, Usage
+from meshtrace.records.timeline import IN_PROCESS
+from meshtrace.records.verdict import Usage
 
 _HOST_RATES = (
     ("cpu_busy", "{core}", attrgetter("cpu_busy_s")),

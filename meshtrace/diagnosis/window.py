@@ -6,7 +6,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from meshtrace.records import NS_PER_S, EngineLoad, GpuReading, Interval, Readings, Sample
+from meshtrace.records.hardware import EngineLoad, GpuReading, Readings, Sample
+from meshtrace.records.timeline import Interval
+from meshtrace.units import NS_PER_S
 
 Reader = Callable[[Sample], "float | None"]
 _AT = attrgetter("at_ns")

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
+from meshtrace import engines
 from meshtrace.diagnosis import thresholds
 from meshtrace.diagnosis.placement import Placement, place
 from meshtrace.diagnosis.window import Window, mean
-from meshtrace.records import Evidence, ModelCall, ModelFacts, ProcessReading, Readings, Span
+from meshtrace.records.hardware import ProcessReading, Readings
+from meshtrace.records.model import ModelFacts
+from meshtrace.records.timeline import ModelCall, Span
+from meshtrace.records.verdict import Evidence
 
 
 class Work:
@@ -22,6 +26,7 @@ class Work:
         self.stages = stages
         self.calls = calls
         self.facts = facts
+        self.engine = engines.named(calls[0].engine if calls else None)
         self.ceilings = (readings or Readings()).ceilings
         self.window = Window(readings, ((s.start_ns, s.end_ns) for s in stages)) if readings else None
         self._timed = [call for call in calls if call.decode_steps and call.decode_s]
@@ -108,8 +113,7 @@ class Work:
 
     @cached_property
     def gpus_in_parallel(self) -> bool:
-        """vLLM splits each layer across its GPUs. The others give each GPU whole layers, in turn."""
-        return any(call.engine == "vllm" for call in self.calls)
+        return self.engine.tensor_parallel
 
     def gpu_means(self, figure: str, settle_s: float = 0) -> list[float] | None:
         """One figure's mean on each of the engine's GPUs, unless any of them lacks it."""

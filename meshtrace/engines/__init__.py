@@ -1,31 +1,35 @@
-"""What each engine's replies and metadata say, as records. A new engine is one file and one line here."""
+"""The engines that meshtrace knows. Each is one file here that defines ENGINE, and is found by that alone."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import importlib
+import pkgutil
+from collections.abc import Sequence
 
-from meshtrace.engines import llama_server, ollama, vllm
+from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
-from meshtrace.engines.reply import Json, Reply
-from meshtrace.records import Engine, ModelFacts
+from meshtrace.json_fields import Json
+from meshtrace.records.model import ModelFacts
 
-# Each reads its engine's own additions to a frame of the OpenAI-compatible API.
-DIALECTS: tuple[Callable[[Json, Reply], None], ...] = (
-    ollama.read_compatible,
-    llama_server.read_timings,
-    vllm.read_metrics,
-)
+_MODULES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+ENGINES: dict[str, Engine] = {one.ENGINE.name: one.ENGINE for one in _MODULES if hasattr(one, "ENGINE")}
+UNKNOWN = Engine()
+# By the name of its program or module. Any other process on a port may be a tunnel or a proxy.
+PROGRAMS = {program: engine for engine in ENGINES.values() for program in engine.programs}
 
-LOOKUPS: dict[Engine, Callable[[Metadata, str], ModelFacts | None]] = {
-    "ollama": ollama.look_up,
-    "llama.cpp": llama_server.look_up,
-    "vllm": vllm.look_up,
-    "openai": vllm.look_up,  # Without per-request metrics, vLLM's replies do not say who sent them.
-}
 
-# What an engine's program or module is called. Any other listener may be a tunnel or a proxy.
-PROGRAMS: dict[str, Engine] = {
-    "ollama": "ollama",
-    "llama-server": "llama.cpp",
-    "vllm": "vllm",
-}
+def named(name: str | None) -> Engine:
+    return ENGINES.get(name or "", UNKNOWN)
+
+
+def identify(protocol: str, frames: Sequence[Json]) -> Engine:
+    """The engine that sent a reply: by its native protocol, else by its marks in the closing frames."""
+    marked = (engine for engine in ENGINES.values() if any(map(engine.recognises, frames)))
+    native = (engine for engine in ENGINES.values() if engine.native_protocol == protocol)
+    return next(native, None) or next(marked, UNKNOWN)
+
+
+def look_up(engine: Engine, metadata: Metadata, model: str) -> ModelFacts | None:
+    """Where the replies do not say who sent them, asks as each engine whose replies need not."""
+    asked = [one for one in ENGINES.values() if one.may_be_anonymous] if engine is UNKNOWN else [engine]
+    return next(filter(None, (one.look_up(metadata, model) for one in asked)), None)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from meshtrace.engines.reply import Json, parse
-from meshtrace.records import ModelFacts
+from meshtrace.json_fields import Json, parse
+from meshtrace.records.model import ModelFacts
 
 _LARGEST_REPLY_BYTES = 16 * 2**20
 _MOST_REMEMBERED = 64

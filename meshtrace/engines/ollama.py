@@ -1,18 +1,116 @@
-"""Ollama: its native replies, and the facts on /api/show and /api/ps."""
+"""Ollama. Its timings leave out the wait for a slot and the sampling, and report a load on every call."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import ClassVar
 
-from meshtrace.engines import gguf_facts
+from meshtrace.engines.engine import Engine, Setting
 from meshtrace.engines.metadata import Metadata
-from meshtrace.engines.reply import Json, Reply, child, children, count, figure, name
-from meshtrace.records import ModelFacts
+from meshtrace.engines.observed import HANDOVER_NS, SHORTEST_QUEUE_NS, Notes, Observed, Remainder
+from meshtrace.json_fields import Json, child, children, count, figure, name
+from meshtrace.models import gguf_facts
+from meshtrace.records.model import ModelFacts
+from meshtrace.units import NS_PER_S, to_ns
 
-# Request options that Ollama can change only by loading the model again.
-LOAD_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread")
+# It reads a model's header on every call, which takes up to 130 ms. A load starts a process and polls it.
+_SHORTEST_LOAD_S = 0.4
+_LOAD_TO_WARM_RATIO = 3
+# The most that sampling a token takes, plainly and under a grammar, with the largest vocabularies in use.
+_MOST_SAMPLING_S = {False: 0.005, True: 0.06}
+
+
+class Ollama(Engine):
+    name = native_protocol = "ollama"
+    title = "Ollama"
+    programs = ("ollama",)
+    settings: ClassVar[Mapping[Setting, str]] = {
+        "context": "num_ctx",
+        "gpu_layers": "num_gpu",
+        "keep_loaded": "keep_alive=-1",
+        "kv_type": "OLLAMA_KV_CACHE_TYPE=q8_0",
+        "loaded_models": "OLLAMA_MAX_LOADED_MODELS",
+        "output_limit": "num_predict",
+        "prefill_chunk": "num_batch",
+        "prefix_cache": "OLLAMA_NUM_PARALLEL",
+        "reasoning": "think=false",
+        "slots": "OLLAMA_NUM_PARALLEL",
+        "threads": "num_thread",
+        "weight_format": "ollama create --quantize",
+    }
+    offloads_to_cpu = truncates_prompts = holds_back_tool_calls = True
+    serves_in_turn = loads_in_a_child = serves_model_facts = True
+
+    def recognises(self, frame: Json) -> bool:
+        return frame.get("system_fingerprint") == "fp_ollama"
+
+    def look_up(self, metadata: Metadata, model: str) -> ModelFacts | None:
+        loaded = loaded_entry(metadata, model)
+        # /api/show parses the model's file on every call, so it is asked once for each digest.
+        facts = metadata.remember((model, name(loaded, "digest")), lambda: _shape(metadata, model))
+        allocated, on_gpu = figure(loaded, "size"), figure(loaded, "size_vram")
+        if not allocated or on_gpu is None:
+            return facts
+        return replace(
+            facts or ModelFacts(),
+            gpu_share=min(on_gpu / allocated, 1.0),
+            context_tokens=count(loaded, "context_length"),
+        )
+
+    def served_models(self, metadata: Metadata) -> list[str]:
+        loaded = children(metadata.get("/api/ps"), "models")
+        return [found for entry in loaded if (found := name(entry, "name"))]
+
+    def really_loaded(self, load_s: float, seen: Observed, notes: Notes) -> bool:
+        # Callers that arrive together read the header at once, on the same cores.
+        warm_s = notes.get("warm_load_s", 0) * max(_LOAD_TO_WARM_RATIO, 1 + seen.callers_ahead)
+        loaded = load_s >= max(_SHORTEST_LOAD_S, warm_s)
+        if (runner_ns := seen.newest_child_ns) is not None:
+            if seen.start_ns <= runner_ns <= seen.start_ns + to_ns(load_s):
+                loaded = True
+            elif seen.last_served_ns is not None and runner_ns < seen.last_served_ns < seen.start_ns:
+                loaded = False  # The runner that served the last call is still the newest.
+        if not loaded:
+            notes["warm_load_s"] = min(load_s, notes.get("warm_load_s", load_s))
+        return loaded
+
+    def divide_remainder(
+        self, seen: Observed, ready_ns: int, prefill_ns: int, decode_ns: int, notes: Notes
+    ) -> Remainder:
+        if seen.reply.total_s is None:
+            return super().divide_remainder(seen, ready_ns, prefill_ns, decode_ns, notes)
+        end_ns = min(seen.start_ns + to_ns(seen.reply.total_s), seen.end_ns)
+        spare_ns = max(end_ns - ready_ns - prefill_ns - decode_ns, 0)
+        constrained, tokens = seen.body.constrained, seen.reply.output_tokens or 1
+        note = "constrained_sampling_s" if constrained else "sampling_s"
+        unsplit_ns = 0
+        if seen.first_token_ns is not None:  # The wait comes before the first token, and sampling after it.
+            queue_ns = seen.as_wait(min(spare_ns, seen.first_token_ns - ready_ns - prefill_ns))
+        else:
+            most_s = 3 * notes[note] if note in notes else _MOST_SAMPLING_S[constrained]
+            excess_ns = spare_ns - to_ns(tokens * most_s) - SHORTEST_QUEUE_NS
+            # A slot is freed when a peer ends, so the last one that ended in time bounds the wait.
+            latest_start_ns = ready_ns + spare_ns + HANDOVER_NS
+            freed_ns = max((end for end in seen.peer_ends_ns if end <= latest_start_ns), default=ready_ns)
+            queue_ns = min(max(freed_ns - ready_ns, 0), spare_ns)
+            if excess_ns > queue_ns and not constrained:
+                queue_ns = spare_ns - to_ns(tokens * notes.get(note, 0))
+            elif excess_ns > queue_ns:  # A slow grammar, or another process's calls: one caller cannot tell.
+                unsplit_ns = excess_ns - queue_ns
+
+        sampling_ns = spare_ns - queue_ns - unsplit_ns
+        if not queue_ns and not unsplit_ns and not seen.callers_ahead and tokens > 1:
+            per_token_s = sampling_ns / NS_PER_S / tokens
+            notes[note] = (per_token_s + notes.get(note, per_token_s)) / 2
+        # Plain sampling is left out, so that decode is the engine's own figure, unless it is a large part.
+        is_decode = constrained or sampling_ns > max(decode_ns / 4, SHORTEST_QUEUE_NS)
+        return Remainder(queue_ns, sampling_ns if is_decode else 0, unsplit_ns)
+
+
+ENGINE = Ollama()
 
 
 def default_url() -> str:
@@ -23,56 +121,6 @@ def default_url() -> str:
     return (
         f"http://{'127.0.0.1' * host.startswith(':')}{host}{'' if re.search(r':[0-9]+$', host) else ':11434'}"
     )
-
-
-def read_generation(frame: Json, reply: Reply) -> None:
-    reply.model = name(frame, "model") or reply.model
-    if frame.get("done") is not True:
-        return
-    reply.complete = True
-    reply.finish_reason = name(frame, "done_reason")
-    reply.input_tokens = count(frame, "prompt_eval_count")
-    reply.cached_tokens = count(frame, "prompt_eval_cached_count")
-    reply.output_tokens = count(frame, "eval_count")
-    reply.total_s = figure(frame, "total_duration", 1e-9)
-    reply.load_s = figure(frame, "load_duration", 1e-9)
-    reply.prefill_s = figure(frame, "prompt_eval_duration", 1e-9)
-    reply.decode_s = figure(frame, "eval_duration", 1e-9)
-    if reply.decode_s is None and reply.output_tokens == 1:  # Zero durations are left out.
-        reply.decode_s = 0.0
-
-
-def read_embedding(frame: Json, reply: Reply) -> None:
-    reply.model = name(frame, "model")
-    reply.input_tokens = count(frame, "prompt_eval_count")
-
-
-def read_pull(frame: Json, reply: Reply) -> None:
-    reply.complete |= frame.get("status") == "success"
-    reply.size_bytes = max(reply.size_bytes or 0, count(frame, "total") or 0) or None
-
-
-def read_compatible(frame: Json, reply: Reply) -> None:
-    if frame.get("system_fingerprint") == "fp_ollama":
-        reply.engine = "ollama"
-
-
-def look_up(metadata: Metadata, model: str) -> ModelFacts | None:
-    loaded = loaded_entry(metadata, model)
-    # /api/show parses the model's file on every call, so it is asked once for each digest.
-    facts = metadata.remember((model, name(loaded, "digest")), lambda: _shape(metadata, model))
-    allocated, on_gpu = figure(loaded, "size"), figure(loaded, "size_vram")
-    if not allocated or on_gpu is None:
-        return facts
-    return replace(
-        facts or ModelFacts(),
-        gpu_share=min(on_gpu / allocated, 1.0),
-        context_tokens=count(loaded, "context_length"),
-    )
-
-
-def loaded_models(metadata: Metadata) -> list[str]:
-    return [found for entry in children(metadata.get("/api/ps"), "models") if (found := name(entry, "name"))]
 
 
 def smallest_chat_model(metadata: Metadata) -> str | None:

@@ -6,7 +6,9 @@ from typing import Any
 
 from meshtrace.export import names
 from meshtrace.export.measurements import server_of
-from meshtrace.records import NS_PER_S, Assessment, ModelCall, Span
+from meshtrace.records.timeline import ModelCall, Span
+from meshtrace.records.verdict import Assessment
+from meshtrace.units import NS_PER_S
 
 Attributes = dict[str, Any]
 
@@ -64,7 +66,7 @@ def _of_call(call: ModelCall) -> Attributes:
     address, port = server_of(call.endpoint)
     return {
         names.OPERATION: call.operation,
-        names.PROVIDER: call.engine,
+        names.PROVIDER: call.provider,
         names.MODEL: call.model,
         names.SERVER_ADDRESS: address or None,
         names.SERVER_PORT: port,

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from meshtrace.export.sink import Sink
-from meshtrace.records import Assessment, Report
+from meshtrace.records.verdict import Assessment, FinishedRequest
 
 WARNING_TEXTS = {
     "prompt_truncated": "the prompt did not fit the context, and the engine cut it",
@@ -21,7 +21,7 @@ class Console(Sink):
     def __init__(self, wanted: Callable[[], bool]) -> None:
         self._wanted = wanted
 
-    def write(self, reports: Sequence[Report]) -> None:
+    def write(self, reports: Sequence[FinishedRequest]) -> None:
         if sys.stderr is not None and self._wanted():
             text = "".join(f"{line}\n" for report in reports for line in _lines(report.assessment))
             with contextlib.suppress(OSError, ValueError):  # A closed pipe or file.

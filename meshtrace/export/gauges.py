@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from meshtrace.export import names
 from meshtrace.export.names import Labels, Metric, Point
-from meshtrace.records import NS_PER_S, Ceilings, GpuReading, HardwareState, Sample, Usage
+from meshtrace.records.hardware import Ceilings, GpuReading, HardwareState, Sample
+from meshtrace.records.verdict import Usage
+from meshtrace.units import NS_PER_S
 
 _HOST = "host"
 

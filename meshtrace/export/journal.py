@@ -10,10 +10,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from meshtrace import courtesy, faults
+from meshtrace import faults, gil
 from meshtrace.export.journal_entry import entry
 from meshtrace.export.sink import Sink
-from meshtrace.records import Report
+from meshtrace.records.verdict import FinishedRequest
 
 if sys.platform != "win32":
     import fcntl
@@ -30,7 +30,7 @@ class Journal(Sink):
         self._bundle = bundle
         self._descriptor: int | None = None
 
-    def write(self, reports: Sequence[Report]) -> None:
+    def write(self, reports: Sequence[FinishedRequest]) -> None:
         unwritten = b"".join(map(self._line, reports))
         try:
             descriptor = self._open_locked()
@@ -51,8 +51,8 @@ class Journal(Sink):
             with contextlib.suppress(OSError):
                 os.close(descriptor)
 
-    def _line(self, report: Report) -> bytes:
-        courtesy.give_way()
+    def _line(self, report: FinishedRequest) -> bytes:
+        gil.give_way()
         return json.dumps(entry(report, self._service, self._bundle), separators=(",", ":")).encode() + b"\n"
 
     def _open_locked(self) -> int:

@@ -7,7 +7,10 @@ from datetime import datetime, timezone
 from typing import Any
 
 from meshtrace.export.measurements import server_of
-from meshtrace.records import NS_PER_S, Assessment, Diagnosis, ModelCall, ModelFacts, Report, Span
+from meshtrace.records.model import ModelFacts
+from meshtrace.records.timeline import ModelCall, Span
+from meshtrace.records.verdict import Assessment, Diagnosis, FinishedRequest
+from meshtrace.units import NS_PER_S
 
 SCHEMA = 1
 _MOST_PAUSES = 32  # A token stream has one for each token. Beyond this, only their sum is kept.
@@ -26,7 +29,7 @@ _CALL_FIELDS = (
 )
 
 
-def entry(report: Report, service: str, bundle: str | None) -> dict[str, Any]:
+def entry(report: FinishedRequest, service: str, bundle: str | None) -> dict[str, Any]:
     assessment = report.assessment
     timeline, root = assessment.timeline, assessment.timeline.root
     critical_ns: dict[int, int] = defaultdict(int)

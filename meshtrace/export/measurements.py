@@ -9,7 +9,9 @@ from urllib.parse import urlsplit
 from meshtrace import faults
 from meshtrace.export import names
 from meshtrace.export.names import Point
-from meshtrace.records import IN_PROCESS, NS_PER_S, Assessment, ModelCall, Outcome, Span
+from meshtrace.records.timeline import IN_PROCESS, ModelCall, Outcome, Span
+from meshtrace.records.verdict import Assessment
+from meshtrace.units import NS_PER_S
 
 MOST_LABEL_VALUES = 100  # Of each label that the app names: agents, tools, models, servers and error types.
 OVERFLOW = "_other"
@@ -47,7 +49,7 @@ class Measurements:
         address, port = server_of(call.endpoint)
         if self._bounded("server", f"{address}:{port}") == OVERFLOW:
             address, port = OVERFLOW, None
-        labels = (call.operation, call.engine, self._bounded("model", call.model), address, str(port or ""))
+        labels = (call.operation, call.provider, self._bounded("model", call.model), address, str(port or ""))
         error = span.error_type or ("cancelled" if span.outcome == "cancelled" else "")
         yield names.OPERATION_DURATION, (*labels, self._bounded("error", error)), span.duration_s
         for kind, tokens in (("input", call.input_tokens), ("output", call.output_tokens)):

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from meshtrace import courtesy, faults
+from meshtrace import faults, gil
 from meshtrace.export import gauges, names
 from meshtrace.export.measurements import Measurements
 from meshtrace.export.names import Labels, Point
@@ -15,7 +15,9 @@ from meshtrace.export.prometheus import PrometheusMetrics
 from meshtrace.export.providers import Providers
 from meshtrace.export.siblings import Siblings
 from meshtrace.export.sink import Sink
-from meshtrace.records import HardwareState, Outcome, Report
+from meshtrace.records.hardware import HardwareState
+from meshtrace.records.timeline import Outcome
+from meshtrace.records.verdict import FinishedRequest
 from meshtrace.settings import Settings
 from meshtrace.version import __version__
 
@@ -44,10 +46,10 @@ class Metrics(Sink):
         self._prometheus = PrometheusMetrics(settings, providers.service, self._gauges, self._siblings)
         self._otel = OtelMetrics(settings.metrics, providers, self._gauges)
 
-    def write(self, reports: Sequence[Report]) -> None:
+    def write(self, reports: Sequence[FinishedRequest]) -> None:
         self._otel.follow_provider()
         for report in reports:
-            courtesy.give_way()
+            gil.give_way()
             self._record(list(self._measurements.of_request(report.assessment)), report)
             if report.local_engine:
                 for labels, value in gauges.derived_labels(report.assessment.usage):
@@ -84,7 +86,7 @@ class Metrics(Sink):
         if self._siblings:
             self._siblings.abandon()
 
-    def _record(self, points: Sequence[Point], report: Report | None = None) -> None:
+    def _record(self, points: Sequence[Point], report: FinishedRequest | None = None) -> None:
         if points:
             self._prometheus.record(points, report)
             self._otel.record(points, report)

@@ -10,13 +10,13 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.metrics import Observation
 
-from meshtrace import courtesy, faults
+from meshtrace import faults, gil
 from meshtrace.export import names
 from meshtrace.export.names import Labels, Metric, Point
 from meshtrace.export.otlp import Shipper
 from meshtrace.export.providers import Providers, app_meter_provider
 from meshtrace.export.waiting import within
-from meshtrace.records import Report
+from meshtrace.records.verdict import FinishedRequest
 from meshtrace.settings import OtlpTarget
 from meshtrace.version import __version__
 
@@ -48,7 +48,7 @@ class OtelMetrics:
             self._joined = provider
             self._use(provider)
 
-    def record(self, points: Sequence[Point], report: Report | None) -> None:
+    def record(self, points: Sequence[Point], report: FinishedRequest | None) -> None:
         if not self._adders:
             return
         exemplar = None
@@ -59,7 +59,7 @@ class OtelMetrics:
         if report and self._joined and _calls_are_metered(report):
             points = [point for point in points if not point[0].name.startswith("gen_ai.")]
         for metric, labels, value in points:
-            courtesy.give_way()
+            gil.give_way()
             attributes = self._attributes.get((metric, labels))
             if attributes is None:
                 attributes = self._attributes[metric, labels] = self._attributes_of(metric, labels)
@@ -123,7 +123,7 @@ class OtelMetrics:
         return False
 
 
-def _calls_are_metered(report: Report) -> bool:
+def _calls_are_metered(report: FinishedRequest) -> bool:
     spans = zip(report.assessment.timeline.spans, report.identities, strict=True)
     return any(identity.metered for span, identity in spans if span.call)
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
-from meshtrace import courtesy, faults
+from meshtrace import faults, gil
 from meshtrace.settings import OtlpTarget
 
 Signal = Literal["traces", "metrics"]
@@ -87,7 +87,7 @@ class Shipper:
                 self._awaited.clear()
             if self._stopped:
                 break
-            with courtesy.patiently(due_ns, self._awaited):
+            with gil.patiently(due_ns, self._awaited):
                 delivered = bool(faults.guarded(self._work)())
             with self._changed:
                 self._served, self._delivered = turn, delivered

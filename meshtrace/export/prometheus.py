@@ -13,10 +13,10 @@ from prometheus_client.registry import Collector
 
 from meshtrace import faults
 from meshtrace.export import names
-from meshtrace.export.listener import Listener, metrics_app
+from meshtrace.export.http_server import HttpServer, metrics_app
 from meshtrace.export.names import Labels, Metric, Point
 from meshtrace.export.siblings import Siblings
-from meshtrace.records import Report
+from meshtrace.records.verdict import FinishedRequest
 from meshtrace.settings import Settings
 
 # A sample's metric, its own name and its labels; then its value, and its exemplar's labels, value and time.
@@ -67,7 +67,7 @@ class PrometheusMetrics(Collector):
         self._series: dict[tuple[Metric, Labels], Callable[..., None]] = {}
         self._address = settings.prometheus_host, settings.prometheus_port or 0
         self._siblings = siblings if settings.prometheus_port else None
-        self._listener: Listener | None = None
+        self._listener: HttpServer | None = None
         self._inherited: _Totals = {}  # The counts of workers that have ended.
         self._unpublished = False
         self._merging = threading.Lock()
@@ -79,7 +79,7 @@ class PrometheusMetrics(Collector):
             _DEFAULT_ENTRY.registered = True
             prometheus_client.REGISTRY.register(_DEFAULT_ENTRY)
 
-    def record(self, points: Sequence[Point], report: Report | None) -> None:
+    def record(self, points: Sequence[Point], report: FinishedRequest | None) -> None:
         exemplar = {"trace_id": f"{report.trace_id:032x}"} if report and report.sampled else None
         for metric, labels, value in points:
             add = self._series.get((metric, labels))
@@ -105,7 +105,7 @@ class PrometheusMetrics(Collector):
                 self._publish(siblings)
         if self._listener is None and siblings.leads():
             try:
-                self._listener = Listener(*self._address, metrics_app(self))
+                self._listener = HttpServer(*self._address, metrics_app(self))
             except OSError as error:
                 host, port = self._address
                 reason = error.strerror or error

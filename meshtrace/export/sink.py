@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from meshtrace.records import Report
+from meshtrace.records.verdict import FinishedRequest
+
+Subscriber = Callable[[Sequence[FinishedRequest]], object]  # The worker calls it with each batch.
 
 
 class Sink:
-    def write(self, reports: Sequence[Report]) -> None:
+    def write(self, reports: Sequence[FinishedRequest]) -> None:
         raise NotImplementedError
 
     def tick(self) -> None:

@@ -13,14 +13,15 @@ from opentelemetry.sdk import trace as sdk
 from opentelemetry.sdk.trace import sampling
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
-from meshtrace import courtesy, faults
+from meshtrace import faults, gil
 from meshtrace.export import attributes as described
 from meshtrace.export import names
 from meshtrace.export.otlp import Shipper
 from meshtrace.export.providers import Providers, app_tracer_provider
 from meshtrace.export.sink import Sink
 from meshtrace.export.waiting import within
-from meshtrace.records import IN_PROCESS, Report
+from meshtrace.records.timeline import IN_PROCESS
+from meshtrace.records.verdict import FinishedRequest
 from meshtrace.settings import OtlpTarget, Settings
 from meshtrace.version import __version__
 
@@ -50,7 +51,7 @@ class Traces(Sink):
         result = sampler.should_sample(parent, trace_id, name)
         return result.decision.is_sampled(), result.trace_state
 
-    def write(self, reports: Sequence[Report]) -> None:
+    def write(self, reports: Sequence[FinishedRequest]) -> None:
         provider = app_tracer_provider() or self._own
         if provider is not self._provider:
             self._provider, self._tracer = provider, self._tracer_of(provider)
@@ -76,7 +77,7 @@ class Traces(Sink):
         tracer.sampler = tracer.id_generator = self._preset
         return tracer
 
-    def _emit(self, report: Report) -> None:
+    def _emit(self, report: FinishedRequest) -> None:
         timeline, preset = report.assessment.timeline, self._preset
         offset_ns = timeline.started_unix_ns - timeline.root.start_ns
         preset.trace_id, preset.trace_state = report.trace_id, report.trace_state
@@ -85,7 +86,7 @@ class Traces(Sink):
         for span, identity in zip(timeline.spans, report.identities, strict=True):
             if identity.borrowed:
                 continue
-            courtesy.give_way()
+            gil.give_way()
             if span.parent is None:
                 name, attributes = span.name, described.of_request(report.assessment, self._bundle)
             else:
@@ -118,7 +119,7 @@ class Traces(Sink):
                 built.set_status(_FAILED)
             ending.append((built, span.end_ns + offset_ns))
         for built, end_ns in reversed(ending):  # The root last, as processors expect.
-            courtesy.give_way()
+            gil.give_way()
             built.end(end_ns)
 
 
@@ -147,7 +148,7 @@ class _Batch(list[sdk.ReadableSpan]):
 
     def __iter__(self) -> Iterator[sdk.ReadableSpan]:
         for span in super().__iter__():
-            courtesy.give_way()
+            gil.give_way()
             yield span
 
 

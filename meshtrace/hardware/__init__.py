@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from meshtrace.hardware.cgroup import ContainerSource
-from meshtrace.hardware.host import HostSource
-from meshtrace.hardware.nvml import NvmlSource
-from meshtrace.hardware.perf import MemoryControllerSource
-from meshtrace.hardware.pressure import PressureSource
-from meshtrace.hardware.resctrl import ResctrlSource
+from meshtrace.hardware import gpu
+from meshtrace.hardware.host.cgroup import ContainerSource
+from meshtrace.hardware.host.perf import MemoryControllerSource
+from meshtrace.hardware.host.pressure import PressureSource
+from meshtrace.hardware.host.resctrl import ResctrlSource
+from meshtrace.hardware.host.system import HostSource
 from meshtrace.hardware.source import Source
 
 
 def host_sources() -> list[Source]:
-    """Where two give the same figure, the later one wins."""
+    """Where two give the same figure, the later one wins. GPUs add up."""
     return [
         HostSource(),
         ContainerSource(),
         PressureSource(),
         ResctrlSource(),
         MemoryControllerSource(),
-        NvmlSource(),
+        *(source() for source in gpu.SOURCES),
     ]

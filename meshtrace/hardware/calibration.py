@@ -17,7 +17,7 @@ import psutil
 
 from meshtrace import faults
 from meshtrace.hardware.source import read_text
-from meshtrace.records import Ceilings
+from meshtrace.records.hardware import Ceilings
 
 SCHEMA = 1
 

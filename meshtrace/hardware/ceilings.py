@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from meshtrace.hardware.cgroup import Cgroup
+from meshtrace.hardware.host.cgroup import Cgroup
 from meshtrace.hardware.source import read_text
 
 _SMALLEST_BUFFER_BYTES = 2**30

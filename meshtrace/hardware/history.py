@@ -6,7 +6,7 @@ import threading
 from bisect import bisect_left, bisect_right
 from operator import attrgetter
 
-from meshtrace.records import Sample
+from meshtrace.records.hardware import Sample
 
 MOST_SAMPLES = 4096  # Seventeen minutes at the default interval.
 _AT = attrgetter("at_ns")

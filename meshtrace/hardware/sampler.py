@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from meshtrace import faults
 from meshtrace.hardware.history import History
 from meshtrace.hardware.source import AbsentError, DownError, Fields, Source
-from meshtrace.records import NS_PER_S, Ceilings, HardwareState, Sample
+from meshtrace.records.hardware import Ceilings, HardwareState, Sample
+from meshtrace.units import NS_PER_S
 
 IDLE_INTERVAL_S = 2.0
 HUNG_AFTER_S = 5.0
@@ -90,7 +91,8 @@ class Sampler:
         fields: Fields = {}
         for health in self.health:
             if health.called_at is None and time.monotonic() >= health.retry_at:
-                fields |= _read(health)
+                found = _read(health)
+                fields |= found | {"gpus": (*fields.get("gpus", ()), *found.get("gpus", ()))}
         return Sample(at_ns, **fields)
 
     def _run(self) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from meshtrace import faults
-from meshtrace.engines.body import RawMessage
 from meshtrace.integrations import wire
 from meshtrace.integrations.patches import Patches, argument
+from meshtrace.protocols.body import RawMessage
 from meshtrace.tracing.calls import WireCall
 
 _EXCHANGE = "_meshtrace_exchange"

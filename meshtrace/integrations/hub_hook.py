@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from meshtrace import tracing
 from meshtrace.integrations.patches import Patches
-from meshtrace.tracing import switch
 
 
 def install(file_download: Any, patches: Patches) -> None:
@@ -15,7 +15,7 @@ def install(file_download: Any, patches: Patches) -> None:
 
 
 def _download(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    recorder = switch.recorder
+    recorder = tracing.active
     span = recorder and recorder.enter("download", "model_load", "download")
     if not recorder or not span:
         return wrapped(*args, **kwargs)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from time import monotonic_ns
 from typing import Any
 
-from meshtrace import faults
+from meshtrace import faults, tracing
 from meshtrace.integrations.patches import Patches, argument
-from meshtrace.tracing import foreign, switch
+from meshtrace.tracing import foreign
 from meshtrace.tracing.foreign import ForeignSpan
 
 
@@ -29,7 +29,7 @@ def _end(wrapped: Any, span: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 @faults.guarded
 def _began(span: Any, parent_context: Any) -> None:
-    recorder = switch.recorder
+    recorder = tracing.active
     if recorder is None or getattr(span.instrumentation_scope, "name", None) == "meshtrace":
         return
     note = ForeignSpan(span, foreign.current_in(parent_context))
@@ -45,10 +45,5 @@ def _ended(span: Any) -> None:
         return
     note.refresh(span)
     note.end_ns, note.failed = monotonic_ns(), not span.status.is_ok
-    if note.request:
-        note.request.outcome = "error" if note.failed else "accepted"
-        note.request.finish()
-        return
-    is_stray_work = note.host is None and note.role in ("tool", "model")
-    if is_stray_work and switch.recorder and (request := switch.recorder.request_around(note)):
-        request.note_foreign(note, request)
+    if tracing.active:
+        tracing.active.end_foreign(note)

@@ -12,9 +12,8 @@ import signal
 import threading
 from typing import Any
 
-from meshtrace import faults
+from meshtrace import faults, tracing
 from meshtrace.integrations.patches import Patches
-from meshtrace.tracing import switch
 
 _WAKE_S = 0.2
 
@@ -39,7 +38,7 @@ class _Idle:
         tasks.get, results.put = self.get, self.put
 
     def put(self, result: Any) -> None:
-        has_work = switch.recorder is not None and switch.recorder.enqueued
+        has_work = tracing.active is not None and tracing.active.enqueued
         if has_work and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             self._armed = True
             signal.signal(signal.SIGTERM, self._on_terminate)
@@ -72,7 +71,8 @@ class _Idle:
 
     def _leave(self) -> None:
         self._leaving = True
-        switch.last_flush()
+        if tracing.active:
+            tracing.active.flush_before_death()
 
     def _disarm(self) -> None:
         if self._armed:

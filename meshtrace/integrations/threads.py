@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from meshtrace import faults
+from meshtrace import faults, tracing
 from meshtrace.integrations.patches import Patches
-from meshtrace.tracing import context, switch
-from meshtrace.tracing.live import LiveSpan
+from meshtrace.tracing import context
+from meshtrace.tracing.spans import LiveSpan
 
 _pool = threading.local()
 
@@ -23,7 +23,7 @@ def install_pools(futures: Any, patches: Patches) -> None:
 
 
 def _start(wrapped: Any, thread: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    span = switch.recorder and switch.recorder.current()
+    span = tracing.active and tracing.active.current()
     if span and not getattr(_pool, "submitting", False):
         _carry_into(thread, span)
     return wrapped(*args, **kwargs)
@@ -43,7 +43,7 @@ def _carry_into(thread: Any, span: LiveSpan) -> None:
 
 
 def _submit(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    span = switch.recorder and switch.recorder.current()
+    span = tracing.active and tracing.active.current()
     if not span or not args:
         return wrapped(*args, **kwargs)
     # A worker that this call starts will serve other requests too, so it must not inherit this one.

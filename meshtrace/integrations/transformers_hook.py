@@ -8,11 +8,10 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-from meshtrace import faults
-from meshtrace.engines import hf_facts
+from meshtrace import faults, tracing
 from meshtrace.integrations.patches import Patches, argument
-from meshtrace.records import ModelFacts
-from meshtrace.tracing import switch
+from meshtrace.models import hf_facts
+from meshtrace.records.model import ModelFacts
 from meshtrace.tracing.calls import LocalCall
 from meshtrace.tracing.markers import model_load
 from meshtrace.tracing.recorder import Recorder
@@ -44,7 +43,7 @@ def _from_pretrained(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _generate(wrapped: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    recorder, state = switch.recorder, _generating
+    recorder, state = tracing.active, _generating
     if recorder is None:
         return wrapped(*args, **kwargs)
     call = None

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from meshtrace import faults
-from meshtrace.engines import routes
-from meshtrace.tracing import switch
+from meshtrace import faults, tracing
+from meshtrace.protocols import routes
 from meshtrace.tracing.calls import WireCall
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -17,7 +16,7 @@ def is_model_route(method: str, path: str) -> bool:
 
 def start_call(scheme: str, host: str, port: int | None, path: str) -> WireCall | None:
     """The endpoint is built from these parts alone, so a URL's credentials and query never reach a record."""
-    recorder = switch.recorder
+    recorder = tracing.active
     if recorder is None:
         return None
     route, prefix = routes.match(path.partition("?")[0])

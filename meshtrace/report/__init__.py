@@ -5,9 +5,5 @@ from typing import Any
 Entry = dict[str, Any]  # One request, shaped as a line of the journal.
 
 
-class InputError(ValueError):
-    """A file or an option cannot be used. The message names the cause."""
-
-
 # What goes wrong when a line is JSON, but not of the shape that it should be.
 SHAPE_ERRORS = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)

@@ -8,8 +8,8 @@ from collections import Counter
 from datetime import datetime, timezone
 from typing import Any
 
-from meshtrace.diagnosis import units
-from meshtrace.records import PHASES
+from meshtrace import units
+from meshtrace.records.timeline import PHASES
 from meshtrace.report import SHAPE_ERRORS, Entry, wording
 from meshtrace.report.replay import spans_of
 from meshtrace.report.requests import Requests

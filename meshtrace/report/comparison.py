@@ -12,8 +12,8 @@ from itertools import compress
 from statistics import NormalDist
 from typing import Any
 
-from meshtrace.records import PHASES
-from meshtrace.report import InputError
+from meshtrace.errors import InputError
+from meshtrace.records.timeline import PHASES
 from meshtrace.report.percentiles import fewest_for, nearest_rank
 from meshtrace.report.requests import Agents, Requests
 

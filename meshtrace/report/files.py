@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
-from meshtrace.report import InputError
+from meshtrace.errors import InputError
 
 _LONGEST_LINE_CHARS = 2**27
 _PROGRESS_EVERY_LINES = 2048

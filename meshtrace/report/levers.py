@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from meshtrace.records import WAITING_PHASES
+from meshtrace.records.timeline import WAITING_PHASES
 from meshtrace.report import SHAPE_ERRORS, Entry
 from meshtrace.report.replay import spans_of
 from meshtrace.report.requests import Requests

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from meshtrace.diagnosis import units
+from meshtrace import units
 from meshtrace.export.console import WARNING_TEXTS, advice, printable
 from meshtrace.report import charts, percentiles, wording
 from meshtrace.report.requests import Agents

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import get_args
 
-from meshtrace.records import PHASES, Outcome
+from meshtrace.records.timeline import PHASES, Outcome
 from meshtrace.report import Entry
 from meshtrace.report.selection import Selection, unix_time
 

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from meshtrace import quantities
+from meshtrace import units
 from meshtrace.report import Entry
 
 
@@ -56,8 +56,6 @@ def moment(text: str) -> float:
     if not math.isnan(at := unix_time(text)):
         return at
     try:
-        return time.time() - quantities.seconds(text.removesuffix("ago"))
-    except quantities.QuantityError:
-        raise quantities.QuantityError(
-            f"{text!r} is not a time, such as 2026-12-25T07:00 (UTC) or 2h"
-        ) from None
+        return time.time() - units.parse_seconds(text.removesuffix("ago"))
+    except units.QuantityError:
+        raise units.QuantityError(f"{text!r} is not a time, such as 2026-12-25T07:00 (UTC) or 2h") from None

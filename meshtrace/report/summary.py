@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 from itertools import compress
 from typing import Any
 
-from meshtrace.records import PHASES
+from meshtrace.records.timeline import PHASES
 from meshtrace.report.levers import levers
 from meshtrace.report.percentiles import spread
 from meshtrace.report.requests import OUTCOMES, Requests

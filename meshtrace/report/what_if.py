@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from meshtrace import quantities
+from meshtrace import units
 from meshtrace.diagnosis import thresholds
-from meshtrace.records import PHASES, WAITING_PHASES
-from meshtrace.report import SHAPE_ERRORS, Entry, InputError
+from meshtrace.errors import InputError
+from meshtrace.records.timeline import PHASES, WAITING_PHASES
+from meshtrace.report import SHAPE_ERRORS, Entry
 from meshtrace.report.context_cost import ContextCost
 from meshtrace.report.percentiles import spread
 from meshtrace.report.replay import Span, replay, spans_of
@@ -114,7 +115,7 @@ def parse(text: str) -> Change:
             if found := re.fullmatch(pattern, phrase, re.IGNORECASE):
                 try:
                     apply(change, found)
-                except quantities.QuantityError as error:
+                except units.QuantityError as error:
                     raise InputError(f"--what-if: {error}") from None
                 break
         else:
@@ -179,7 +180,7 @@ def _amount(found: re.Match[str]) -> float:
     text = found["amount"].lower()
     if text in _WORDS:
         return _WORDS[text]
-    return quantities.share(text) if text.endswith("%") else quantities.number(text)
+    return units.parse_share(text) if text.endswith("%") else units.parse_number(text)
 
 
 def _speed(change: Change, found: re.Match[str]) -> None:
@@ -187,7 +188,7 @@ def _speed(change: Change, found: re.Match[str]) -> None:
     if "%" in found["amount"] and not how.startswith("as"):
         amount += 1
     if not amount:
-        raise quantities.QuantityError("a speed must be above zero")
+        raise units.QuantityError("a speed must be above zero")
     scale = amount if "slow" in how else 1 / amount
     subject = found["subject"].strip("\"'")
     phase = subject.lower().replace(" ", "_").removeprefix("all_").replace("tools", "tool")
@@ -204,7 +205,7 @@ def _tokens(change: Change, found: re.Match[str]) -> None:
     elif direction in ("fewer", "less") and amount > 1:
         amount = 1 / amount
     if not 0 < amount <= 20:
-        raise quantities.QuantityError("give the tokens as a share of today's, such as half or 30% fewer")
+        raise units.QuantityError("give the tokens as a share of today's, such as half or 30% fewer")
     if found["side"].lower() in ("output", "answer"):
         change.output_tokens *= amount
     else:
@@ -214,12 +215,12 @@ def _tokens(change: Change, found: re.Match[str]) -> None:
 
 
 def _weights(change: Change, found: re.Match[str]) -> None:
-    change.weight_bytes = quantities.size(found[1])
+    change.weight_bytes = units.parse_size(found[1])
     change.caveats |= dict.fromkeys((_ARITHMETIC, "Prefill and loading stay as they were."))
 
 
 def _bandwidth(change: Change, found: re.Match[str]) -> None:
-    change.bytes_per_s = quantities.rate(found[1])
+    change.bytes_per_s = units.parse_rate(found[1])
     change.caveats |= dict.fromkeys(
         (_ARITHMETIC, "Prefill stays as it was, though other hardware would change it.")
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from meshtrace.diagnosis import units
+from meshtrace import units
 
 DOMAINS = {"hbm": "HBM", "pcie": "PCIe", "dram": "DRAM", "network": "Network"}
 LATENCIES = {

@@ -1,32 +1,26 @@
-"""The life of a model call: inside this process, or seen on the wire."""
+"""A model call while it runs: inside this process, or seen on the wire."""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry.context import Context
 
-from meshtrace import faults
-from meshtrace.engines import body
-from meshtrace.engines.frames import Frames
-from meshtrace.engines.routes import Route
-from meshtrace.records import EMBEDDINGS, PULL, Engine, ModelFacts
-from meshtrace.tracing import limits
-from meshtrace.tracing.live import LiveSpan
-
-if TYPE_CHECKING:
-    from meshtrace.tracing.settle import Settled
+from meshtrace import faults, limits
+from meshtrace.calls.exchange import AnalysedCall, Exchange
+from meshtrace.calls.response import Response
+from meshtrace.protocols.body import RawMessage
+from meshtrace.protocols.routes import Route
+from meshtrace.records.model import ModelFacts
+from meshtrace.records.timeline import EMBEDDINGS, PULL
+from meshtrace.tracing.spans import LiveSpan
 
 # A reply waits unparsed for the worker up to this size. Beyond it, the reader's thread digests it.
 _UNREAD_BYTES = 256 * 2**10
-# A client library takes less than this to hand over a frame. Longer, and the consumer is at work.
-_CONSUMER_PAUSE_NS = 2_000_000
-_READY_READ_NS = _CONSUMER_PAUSE_NS // 4
 _REMEMBERED_ENDS = 512
-_TIMED_READS = 8
 
 
 class Traffic:
@@ -53,9 +47,7 @@ class LocalCall(LiveCall):
     sequences = 1
     finish_reason: str | None = None
 
-    def __init__(
-        self, engine: Engine, model: str, facts: ModelFacts, parent: LiveSpan, outer: Context
-    ) -> None:
+    def __init__(self, engine: str, model: str, facts: ModelFacts, parent: LiveSpan, outer: Context) -> None:
         super().__init__("model_call", "model_unsplit", model, parent, outer)
         self.engine = engine
         self.facts = facts
@@ -76,16 +68,12 @@ class WireCall(LiveCall):
 
     request_body: bytes | None = None
     status: int | None = None
-    frames: Frames | None = None
-    unreadable = False  # We could not follow the body, which says nothing of the app's luck with it.
+    response: Response | None = None
     body_ended = False
     unfinished = False
-    settled: Settled | None = None
+    taken = False  # The worker has had its exchange.
+    analysed: AnalysedCall | None = None
     callers_behind = 0
-    _content_type = ""
-    _content_encoding = ""
-    _message: body.RawMessage | None = None
-    _decompress: body.Decoder | None = None
 
     def __init__(
         self, route: Route, endpoint: str, traffic: Traffic, parent: LiveSpan, outer: Context
@@ -111,16 +99,10 @@ class WireCall(LiveCall):
         if isinstance(data, bytes | bytearray) and len(so_far) + len(data) <= limits.REQUEST_BODY_BYTES:
             self.request_body = so_far + data
 
-    def responded(
-        self, status: int, content_type: str, encoding: str, raw: body.RawMessage | None = None
-    ) -> None:
+    def responded(self, status: int, content_type: str, encoding: str, raw: RawMessage | None = None) -> None:
         """`raw` is for a tap that sees the socket's own bytes."""
-        self.status, self._content_type, self._content_encoding, self._message = (
-            status,
-            content_type,
-            encoding,
-            raw,
-        )
+        self.status = status
+        self.response = Response(self.route, status, content_type, encoding, raw)
         self.received(b"")
 
     def asking(self) -> None:
@@ -133,8 +115,8 @@ class WireCall(LiveCall):
                 self._reads.extend((self.asked_ns or now_ns, now_ns, data))
                 self.asked_ns = 0
                 self._unread_bytes += len(data) + 128
-                if self._unread_bytes > _UNREAD_BYTES and self.status is not None:
-                    self.digest()
+                if self._unread_bytes > _UNREAD_BYTES and self.response is not None:
+                    self._digest()
         except Exception:
             faults.contain("reading a reply")
 
@@ -160,55 +142,30 @@ class WireCall(LiveCall):
         self.request.held_bytes += self._unread_bytes + len(self.request_body or b"")
         super().finish(error, end_ns)
 
-    def digest(self) -> None:
-        """Turns the reads so far into pauses and frames, and lets go of their bytes."""
+    def take_exchange(self) -> Exchange:
+        """For the worker, once the call has ended. The call lets go of its bytes."""
+        self._digest()
+        self.taken = True
+        body, response, self.request_body, self.response = self.request_body, self.response, None, None
+        self.pauses = response.pauses if response else None
+        return Exchange(
+            self.route,
+            self.endpoint,
+            self.start_ns,
+            self.end_ns,
+            body,
+            response,
+            self.body_ended,
+            self.outcome,
+            self.error_type,
+            self.callers_ahead,
+            self.callers_behind,
+            [end_ns for end_ns in self.traffic.ends_ns.copy() if self.start_ns < end_ns < self.end_ns],
+        )
+
+    def _digest(self) -> None:
         with self._digesting:
             reads, self._reads, self._unread_bytes = self._reads, [], 0
-            seen_ns, pieces = self._note_waits(reads[::3], reads[1::3]), reads[2::3]
-            position, middle_end = 0, len(pieces) - _TIMED_READS
-            while position < len(pieces):
-                # Between the first text and the last frames, only their number matters.
-                in_bulk = position < middle_end and self.frames and self.frames.first_text_ns
-                stop = middle_end if in_bulk else position + 1
-                if data := b"".join(pieces[position:stop]):
-                    self._feed(data, seen_ns[stop - 1])
-                position = stop
-            self.body_ended |= bool(self._message and self._message.finished)
-
-    def _note_waits(self, asks_ns: list[int], arrivals_ns: list[int]) -> list[int]:
-        """Records the consumer's time before each read. Gives the latest time that its data can have come."""
-        seen_ns, previous_ns = [], self._digested_ns or (asks_ns[0] if asks_ns else 0)
-        start_ns, end_ns = self.pauses.pop() if self.pauses else (0, 0)  # It may go on.
-        for asked_ns, arrived_ns in zip(asks_ns, arrivals_ns, strict=True):
-            gap_ns, wait_ns = asked_ns - previous_ns, arrived_ns - asked_ns
-            was_there = gap_ns > wait_ns  # The data came before the consumer was back.
-            if was_there or gap_ns >= _CONSUMER_PAUSE_NS:
-                if end_ns != previous_ns:
-                    if end_ns:
-                        self.pause(start_ns, end_ns)
-                    start_ns = previous_ns
-                # Taking data that is already there is part of the consumer's time.
-                end_ns = arrived_ns if was_there and wait_ns < _READY_READ_NS else asked_ns
-            seen_ns.append(start_ns if end_ns == arrived_ns else arrived_ns)
-            previous_ns = arrived_ns
-        if end_ns:
-            self.pause(start_ns, end_ns)
-        self._digested_ns = previous_ns
-        return seen_ns
-
-    def _feed(self, data: bytes, at_ns: int) -> None:
-        try:
-            if self._message:  # Even past the cap, since it tells when the body has ended.
-                data = self._message(data)
-            if self.unreadable:
-                return
-            if self.frames is None:
-                self.frames = Frames(self.route, self._content_type)
-                self._decompress = body.decompressor(self._content_encoding)
-            self.frames.feed(self._decompress(data) if self._decompress else data, at_ns)
-        except body.BodyError as error:
-            if not self.unreadable:
-                faults.drop(
-                    "reply_too_large" if isinstance(error, body.TooLargeError) else "reply_unreadable"
-                )
-            self.unreadable, self.frames = True, None
+            if reads and self.response:
+                self._digested_ns = reads[-2]
+                self.response.add(reads[::3], reads[1::3], reads[2::3])

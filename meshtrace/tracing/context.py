@@ -14,8 +14,8 @@ import contextlib
 import sys
 import threading
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
-from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import FrameType
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context as Context
@@ -24,21 +24,13 @@ from opentelemetry.context import create_key
 from opentelemetry.context import get_current as get_current
 
 from meshtrace.tracing import foreign
+from meshtrace.tracing.spans import EMPTY_CONTEXT, Hold, LiveSpan
 
-if TYPE_CHECKING:
-    from meshtrace.tracing.live import LiveSpan
-
-EMPTY = Context()
+EMPTY = EMPTY_CONTEXT
 OUR_KEY = create_key("meshtrace-span")
 (SPAN_KEY,) = trace.set_span_in_context(trace.INVALID_SPAN, EMPTY)
 _GENERATOR_FLAGS = CO_GENERATOR | CO_ASYNC_GENERATOR
 _CONTEXTLIB = vars(contextlib)
-
-
-class Hold(NamedTuple):
-    frame_id: int  # Not the frame itself, which would keep the generator's locals alive.
-    code: CodeType
-    home: tuple[int, int]  # The thread and task whose context the span leaks into.
 
 
 _held: dict[int, list[LiveSpan]] = {}

@@ -6,7 +6,7 @@ import re
 from numbers import Real
 
 from meshtrace import faults
-from meshtrace.records import ModelFacts
+from meshtrace.records.model import ModelFacts
 
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?|(GPU|MIG)-[\w/-]+")
 _BARE_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # As torch prints it.

@@ -8,13 +8,10 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Mapping
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-
-if TYPE_CHECKING:
-    from meshtrace.tracing.live import LiveRequest, LiveSpan
 
 Role = Literal["agent", "tool", "model"]
 
@@ -59,8 +56,8 @@ def generates(attributes: Mapping[str, Any]) -> bool:
 class ForeignSpan:
     end_ns = 0
     failed = False
-    host: LiveSpan | None = None  # Our innermost span where it began.
-    request: LiveRequest | None = None  # The one that we opened for it, if it is an agent's run.
+    hosted = False  # It began inside a span of ours.
+    has_request = False  # It is an agent's run, for which we opened one.
 
     def __init__(self, span: Any, parent: ForeignSpan | None) -> None:
         self.context: trace.SpanContext = span.get_span_context()
@@ -112,4 +109,4 @@ def current_in(context: Context | None) -> ForeignSpan | None:
 def running_agent(span: ForeignSpan) -> ForeignSpan | None:
     """The outermost agent's run around a span."""
     runs = [one for one in span.lineage() if not one.end_ns and one.role == "agent"]
-    return next((run for run in runs if run.request), runs[-1] if runs else None)
+    return next((run for run in runs if run.has_request), runs[-1] if runs else None)

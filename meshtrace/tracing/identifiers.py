@@ -5,15 +5,12 @@ from __future__ import annotations
 import random
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 from meshtrace.tracing import context
-
-if TYPE_CHECKING:
-    from meshtrace.tracing.live import LiveRequest, LiveSpan
+from meshtrace.tracing.spans import LiveRequest, LiveSpan
 
 # Takes the parent's context, the trace id and the name. Gives the decision and the trace state.
 Sampler = Callable[[Context, int, str], tuple[bool, "trace.TraceState | None"]]

@@ -8,13 +8,15 @@ from time import monotonic_ns
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-from meshtrace.tracing import limits, switch
+from meshtrace import limits, tracing
 
 if TYPE_CHECKING:
-    from meshtrace.records import Diagnosis, ModelFacts, Phase, SpanKind
+    from meshtrace.records.model import ModelFacts
+    from meshtrace.records.timeline import Phase, SpanKind
+    from meshtrace.records.verdict import Diagnosis
     from meshtrace.tracing.calls import LocalCall
-    from meshtrace.tracing.live import LiveSpan
     from meshtrace.tracing.recorder import Recorder
+    from meshtrace.tracing.spans import LiveSpan
 
 F = TypeVar("F", bound=Callable[..., Any])
 H = TypeVar("H")
@@ -73,7 +75,7 @@ class Scope(Generic[H]):
         return wrapped
 
     def __enter__(self) -> H:
-        recorder = switch.recorder
+        recorder = tracing.active
         return self._handle(None if recorder is None else self._begin(recorder, sys._getframe(1)))
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
@@ -81,7 +83,7 @@ class Scope(Generic[H]):
             self._end(error)
 
     async def __aenter__(self) -> H:
-        recorder = switch.recorder
+        recorder = tracing.active
         return self._handle(None if recorder is None else self._begin(recorder, sys._getframe(1)))
 
     async def __aexit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
@@ -176,7 +178,7 @@ def model_call(model: Any = None, weight_bytes: float | None = None, device: str
     `weight_bytes` is what one decode step reads. `device` is "cpu", "cuda:N" or a GPU's UUID.
     A value that is neither is logged once and ignored, since this runs on the request's path.
     """
-    from meshtrace.records import ModelFacts
+    from meshtrace.records.model import ModelFacts
     from meshtrace.tracing.declared import declared_facts
 
     facts = declared_facts(weight_bytes, device) or ModelFacts()
@@ -188,14 +190,14 @@ def model_call(model: Any = None, weight_bytes: float | None = None, device: str
 
 def useful() -> None:
     """Notes that the first content that a person can use has been shown."""
-    span = switch.recorder and switch.recorder.current()
+    span = tracing.active and tracing.active.current()
     if span and span.request.useful_ns is None:
         span.request.useful_ns = monotonic_ns()
 
 
 def reject(reason: str = "") -> None:
     """Notes that the request's result is not acceptable. The reason is recorded, so keep users' text out."""
-    span = switch.recorder and switch.recorder.current()
+    span = tracing.active and tracing.active.current()
     if span:
         span.request.reject_reason = (
             reason[: limits.NAME_CHARS] if isinstance(reason, str) else type(reason).__name__

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from meshtrace.records import Outcome
+from meshtrace.records.timeline import Outcome
 
 
 def outcome_of(error: BaseException) -> Outcome:

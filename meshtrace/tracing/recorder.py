@@ -10,16 +10,20 @@ from collections import Counter, deque
 from collections.abc import Callable
 from time import monotonic_ns
 from types import FrameType
+from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
 
-from meshtrace import faults
-from meshtrace.engines.routes import Route
-from meshtrace.records import IN_PROCESS, NS_PER_S, Diagnosis, Engine, ModelFacts, Outcome, Phase, SpanKind
-from meshtrace.tracing import context, foreign, limits
+from meshtrace import faults, limits
+from meshtrace.protocols.routes import Route
+from meshtrace.records.model import ModelFacts
+from meshtrace.records.timeline import IN_PROCESS, Outcome, Phase, SpanKind
+from meshtrace.records.verdict import Diagnosis
+from meshtrace.tracing import context, foreign
 from meshtrace.tracing.calls import LocalCall, Traffic, WireCall
 from meshtrace.tracing.identifiers import Identifiers
-from meshtrace.tracing.live import LiveRequest, LiveSpan
+from meshtrace.tracing.spans import LiveRequest, LiveSpan
+from meshtrace.units import NS_PER_S
 
 _SPAN_BYTES = 600  # Roughly what a span costs while it is queued.
 _DIAGNOSIS_WAIT_S = 5.0
@@ -36,6 +40,9 @@ class Recorder:
         self.wanted = threading.Event()  # Somebody is waiting for the worker.
         self._stirred = threading.Event()  # Cleared only while the worker dozes.
         self.on_first_request: Callable[[], None] | None = None
+        # For an integration that knows that the process is about to die without its exit handlers.
+        self.flush_before_death: Callable[[], object] = lambda: None
+        self._agent_runs: WeakKeyDictionary[foreign.ForeignSpan, LiveRequest] = WeakKeyDictionary()
         self._progress = threading.Condition()
         self._lock = threading.RLock()
         self._finished: deque[LiveRequest] = deque()
@@ -87,14 +94,28 @@ class Recorder:
         if not run:
             return None
         with self._lock:
-            if run.request is None:
+            request = self._agent_runs.get(run)
+            if request is None:
                 outer = trace.set_span_in_context(trace.NonRecordingSpan(run.context), context.EMPTY)
-                run.request = self.open_request(run.name, outer)
-                if run.request:
-                    run.request.tentative = run.request.quiet = True
-                    run.request.backdate(run.start_ns)
-                    run.request.note_foreign(run, run.request)
-        return run.request if run.request and not run.request.end_ns else None
+                if request := self.open_request(run.name, outer):
+                    self._agent_runs[run], run.has_request = request, True
+                    request.tentative = request.quiet = True
+                    request.backdate(run.start_ns)
+                    request.note_foreign(run, request)
+        return request if request and not request.end_ns else None
+
+    def end_foreign(self, span: foreign.ForeignSpan) -> None:
+        if span.has_request:
+            if request := self._agent_runs.get(span):
+                request.outcome = "error" if span.failed else "accepted"
+                request.finish()
+        elif not span.hosted and span.role in ("tool", "model") and (request := self.request_around(span)):
+            request.note_foreign(span, request)
+
+    def span_context(self, span: LiveSpan) -> trace.SpanContext:
+        if span.held and context.has_leaked(span):
+            return trace.get_current_span(span.outer).get_span_context()
+        return self.identifiers.span_context(span)
 
     def exit(self, span: LiveSpan, error: BaseException | None = None, end_ns: int = 0) -> None:
         try:
@@ -109,7 +130,7 @@ class Recorder:
 
     @faults.guarded
     def enter_local_call(
-        self, engine: Engine, model: str, facts: ModelFacts, frame: FrameType | None = None
+        self, engine: str, model: str, facts: ModelFacts, frame: FrameType | None = None
     ) -> LocalCall | None:
         outer, parent = self._parent_for_call(model)
         if parent is None:

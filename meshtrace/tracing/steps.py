@@ -6,7 +6,7 @@ from time import monotonic_ns
 
 from meshtrace import faults
 from meshtrace.tracing import context
-from meshtrace.tracing.live import LiveSpan
+from meshtrace.tracing.spans import LiveSpan
 
 
 class Steps:

@@ -10,12 +10,12 @@ from time import monotonic_ns
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from meshtrace.tracing import switch
+from meshtrace import tracing
 from meshtrace.tracing.fingerprint import fingerprint
 
 if TYPE_CHECKING:
-    from meshtrace.tracing.live import LiveSpan
     from meshtrace.tracing.recorder import Recorder
+    from meshtrace.tracing.spans import LiveSpan
 
 Function = Callable[..., Any]
 Starter = Callable[["Recorder"], "LiveSpan | None"]
@@ -40,7 +40,7 @@ def _plain(function: Function, start: Starter) -> Function:
     is_method = _is_method(function)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        recorder = switch.recorder
+        recorder = tracing.active
         if recorder is None or (span := start(recorder)) is None:
             return function(*args, **kwargs)
         try:
@@ -79,7 +79,7 @@ def _coroutine(function: Function, start: Starter) -> Function:
     is_method = _is_method(function)
 
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        recorder = switch.recorder
+        recorder = tracing.active
         if recorder is None or (span := start(recorder)) is None:
             return await function(*args, **kwargs)
         try:
@@ -109,7 +109,7 @@ class _NoSteps:
 
 
 def _steps(start: Starter) -> Any:
-    recorder = switch.recorder
+    recorder = tracing.active
     if recorder is None or (span := start(recorder)) is None:
         return _NoSteps()
     from meshtrace.tracing.steps import Steps  # Not at the top: it loads OpenTelemetry.

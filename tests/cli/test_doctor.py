@@ -2,15 +2,16 @@ import pytest
 
 from meshtrace.cli import calibrate, terminal
 from meshtrace.cli.demo import models
-from meshtrace.hardware import calibration, ceilings, listeners
-from meshtrace.records import Ceilings
+from meshtrace.discovery import ports
+from meshtrace.hardware import calibration, ceilings
+from meshtrace.records.hardware import Ceilings
 from tests.support.nvml_stand_in import NOT_SUPPORTED, VERSION_MISMATCH
 from tests.support.otlp_sink import OtlpSink
 
 
 @pytest.fixture(autouse=True)
 def no_engine_of_the_machine_s(monkeypatch, driver):
-    monkeypatch.setattr(listeners, "all_listeners", lambda _: [])
+    monkeypatch.setattr(ports, "all_listeners", lambda _: [])
 
 
 def test_each_thing_missing_has_its_fix(command):

@@ -1,5 +1,5 @@
 from meshtrace.diagnosis import diagnose
-from meshtrace.records import Span, Timeline
+from meshtrace.records.timeline import Span, Timeline
 from tests.support.scenes import S, verdict
 
 

@@ -1,6 +1,8 @@
 import pytest
 
-from meshtrace.records import Ceilings, EngineLoad, KvLayers, ModelFacts, PromptReuse
+from meshtrace.records.hardware import Ceilings, EngineLoad
+from meshtrace.records.model import KvLayers, ModelFacts
+from meshtrace.records.timeline import PromptReuse
 from tests.support.nvml_stand_in import GIB, NOT_SUPPORTED
 from tests.support.scenes import PID, Host, judge, verdict
 

@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from meshtrace.records import Ceilings, ModelFacts
+from meshtrace.records.hardware import Ceilings
+from meshtrace.records.model import ModelFacts
 from tests.support.nvml_stand_in import CARDS
 from tests.support.scenes import PID, Host, judge, verdict
 

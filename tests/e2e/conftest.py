@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from meshtrace.hardware import calibration, ceilings
-from meshtrace.records import Ceilings
+from meshtrace.records.hardware import Ceilings
 from tests.support import real_engines
 from tests.support.traced import ROOT
 

@@ -8,8 +8,9 @@ import gguf as reference
 import pytest
 
 import meshtrace
-from meshtrace.engines import LOOKUPS, gguf, gguf_facts, safetensors
+from meshtrace.engines import ENGINES
 from meshtrace.engines.metadata import Metadata
+from meshtrace.models import gguf, gguf_facts, safetensors
 from tests.support import clients, real_engines
 from tests.support.clients import COMPATIBLE, MESSAGES, NATIVE
 from tests.support.real_engines import http
@@ -151,7 +152,7 @@ def test_bytes_per_step_agree_with_the_tensor_table(kind):
 def test_every_source_of_facts_agrees(ollama):
     from_file = gguf.read_facts(real_engines.gguf("F16"))
     for other in (
-        LOOKUPS["ollama"](Metadata(ollama.url), "smol"),
+        ENGINES["ollama"].look_up(Metadata(ollama.url), "smol"),
         safetensors.read_facts(real_engines.model_folder()),
     ):
         assert other.step_bytes == pytest.approx(from_file.step_bytes, rel=0.002)

@@ -109,5 +109,5 @@ def test_the_reference_is_complete():
     assert not missing(INTEGRATIONS, "integrations.md")
     assert not missing(re.findall(r'faults\.drop\("(\w+)"', source), "limits.md")
     assert not missing(
-        get_args(records.Cause) + get_args(records.Caution) + records.PHASES, "verdicts/README.md"
+        get_args(records.Cause) + get_args(records.WarningName) + records.PHASES, "verdicts/README.md"
     )

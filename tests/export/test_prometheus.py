@@ -10,7 +10,7 @@ import meshtrace
 from meshtrace.export.measurements import MOST_LABEL_VALUES
 from meshtrace.export.siblings import Siblings
 from meshtrace.hardware import calibration
-from meshtrace.records import Ceilings
+from meshtrace.records.hardware import Ceilings
 from tests.support.otlp_sink import OtlpSink
 from tests.support.real_engines import free_port, http
 from tests.support.scrapes import Page, scrape, until

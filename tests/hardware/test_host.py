@@ -5,14 +5,15 @@ import sys
 
 import pytest
 
-from meshtrace.hardware import calibration, ceilings, cgroup, perf
+from meshtrace.hardware import calibration, ceilings
 from meshtrace.hardware.history import MOST_SAMPLES, History
-from meshtrace.hardware.host import HostSource
-from meshtrace.hardware.pressure import PressureSource
-from meshtrace.hardware.processes import ProcessSource
-from meshtrace.hardware.resctrl import ResctrlSource
+from meshtrace.hardware.host import cgroup, perf
+from meshtrace.hardware.host.pressure import PressureSource
+from meshtrace.hardware.host.processes import ProcessSource
+from meshtrace.hardware.host.resctrl import ResctrlSource
+from meshtrace.hardware.host.system import HostSource
 from meshtrace.hardware.sampler import Sampler
-from meshtrace.records import Ceilings, Sample
+from meshtrace.records.hardware import Ceilings, Sample
 from tests.support.canned_engine import Answer
 from tests.support.real_engines import http
 from tests.support.scrapes import until

@@ -5,7 +5,7 @@ import pytest
 
 import meshtrace
 from meshtrace.hardware import sampler as sampling
-from meshtrace.hardware.nvml import NvmlSource
+from meshtrace.hardware.gpu.nvidia import NvidiaSource
 from meshtrace.hardware.sampler import Sampler
 from tests.support.nvml_stand_in import CARDS, GIB, GPU_IS_LOST, NOT_SUPPORTED, VERSION_MISMATCH
 from tests.support.scrapes import scrape, until
@@ -13,7 +13,7 @@ from tests.support.traced import Traced, run_python, verdict
 
 
 def gpus():
-    return Sampler([NvmlSource()], 1).sample().gpus
+    return Sampler([NvidiaSource()], 1).sample().gpus
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -38,7 +38,7 @@ def test_figures_come_in_bytes_and_shares(driver):
 
 def test_gpm_measures_hbm_and_pcie_from_the_second_sample(driver):
     driver.add("H100", hbm_bytes_per_s=2e12, rx_bytes_per_s=4e10, nvmlDeviceGetPcieThroughput=NOT_SUPPORTED)
-    (reading,) = Sampler([NvmlSource()], 1).sample_twice().gpus
+    (reading,) = Sampler([NvidiaSource()], 1).sample_twice().gpus
     assert (reading.hbm_bytes_per_s, reading.pcie_rx_bytes_per_s) == pytest.approx((2e12, 4e10))
 
 
@@ -69,7 +69,7 @@ def test_an_unsupported_call_costs_only_its_own_figure(driver, caplog, state, ab
 
 def test_one_lost_gpu_leaves_the_others(driver):
     lost, kept = driver.add(), driver.add()
-    sampler = Sampler([NvmlSource()], 1)
+    sampler = Sampler([NvidiaSource()], 1)
     assert len(sampler.sample().gpus) == 2
     lost.set(fail_all=GPU_IS_LOST)
     assert [gpu.uuid for gpu in sampler.sample().gpus] == [kept.uuid]

@@ -84,7 +84,7 @@ def test_a_refused_connection_is_an_error(engine, traced, name):
 
 @pytest.mark.parametrize("name", EVERY_TAP)
 def test_past_the_cap_the_app_still_gets_every_byte(engine, tmp_path, monkeypatch, name):
-    monkeypatch.setattr("meshtrace.engines.frames.LARGEST_FRAME_BYTES", 100_000)
+    monkeypatch.setattr("meshtrace.protocols.frames.LARGEST_FRAME_BYTES", 100_000)
     engine.answers = [Answer(b'{"done":true,"response":"%s"}' % (b"x" * 600_000), wait_s=0)] * 2
     untraced = result_of(name, engine.url, stream=False)
     traced = Traced(tmp_path / "journal")

@@ -7,7 +7,7 @@ from fastapi.responses import StreamingResponse
 from fastapi.testclient import TestClient
 
 import meshtrace
-from meshtrace.tracing import switch
+from meshtrace import tracing
 from tests.support.traced import Traced, calls, tree, verdict
 
 TRACE_ID = "0af7651916cd43dd8448eb211c80319c"
@@ -65,7 +65,7 @@ def test_routes_that_call_no_model_are_left_out(client, traced):
 
 def test_health_checks_never_reach_the_queue(client, traced):
     client.get("/health", headers={"X-Request-Start": f"t={time.time() - 1}"})
-    assert switch.recorder.enqueued == 0
+    assert tracing.active.enqueued == 0
 
 
 def test_a_model_route_s_refusals_count(client, traced):

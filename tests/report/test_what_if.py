@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshtrace.report import InputError, what_if
+from meshtrace.errors import InputError
+from meshtrace.report import what_if
 from tests.support.journals import dram, request, write
 
 SERIAL = (("admission", 0, 2), ("tool:search", 2, 6), ("prefill", 6, 8), ("decode", 8, 18))

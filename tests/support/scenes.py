@@ -4,10 +4,12 @@ from dataclasses import replace
 from unittest import mock
 
 from meshtrace.diagnosis import diagnose
-from meshtrace.hardware import nvml
+from meshtrace.hardware.gpu import nvidia
 from meshtrace.hardware.sampler import Sampler
 from meshtrace.hardware.source import Source
-from meshtrace.records import Ceilings, ModelCall, ModelFacts, ProcessReading, Readings, Span, Timeline
+from meshtrace.records.hardware import Ceilings, ProcessReading, Readings
+from meshtrace.records.model import ModelFacts
+from meshtrace.records.timeline import ModelCall, Span, Timeline
 
 PID = 4242
 ENDPOINT = "http://127.0.0.1:11434"
@@ -38,9 +40,9 @@ class Host(Source):
 
 def judge(phase, duration_s, facts=None, host=None, ceilings=None, steps_per_s=None, **figures):
     host = host or Host()
-    source = nvml.NvmlSource()
+    source = nvidia.NvidiaSource()
     sampler, samples = Sampler([host, source], _TICK_S), []
-    with mock.patch.object(nvml, "time", mock.Mock(monotonic=lambda: host.now_s)):
+    with mock.patch.object(nvidia, "time", mock.Mock(monotonic=lambda: host.now_s)):
         for tick in range(2, round(duration_s / _TICK_S) + 7):
             host.now_s = tick * _TICK_S
             samples.append(replace(sampler.sample(), at_ns=round(host.now_s * S)))

@@ -14,15 +14,16 @@ from typing import Any, TypeVar
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from meshtrace import lifecycle, quantities, settings
-from meshtrace.capacity.bench import cells, targets, tasks
-from meshtrace.capacity.bench.load import MOST_IN_FLIGHT, Load
-from meshtrace.capacity.bench.runner import Cell, Runner
-from meshtrace.capacity.bench.store import Store
+from meshtrace import settings, units
+from meshtrace.bench import cells, targets, tasks
+from meshtrace.bench.load import MOST_IN_FLIGHT, Load
+from meshtrace.bench.runner import Cell, Runner
+from meshtrace.bench.store import Store
 from meshtrace.cli import inputs, terminal
 from meshtrace.cli.bench import view
 from meshtrace.cli.errors import CommandError
 from meshtrace.engines import ollama
+from meshtrace.runtime import lifecycle
 
 T = TypeVar("T", int, float)
 _CONTEXT_MARGIN = 1.1
@@ -32,9 +33,7 @@ def _list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
     def convert(text: str) -> list[T]:
         parts = [part.strip() for part in text.split(",")]
         if any(part[:1] == "0" and part[1:2].isdecimal() for part in parts):
-            raise quantities.QuantityError(
-                f"commas part the values in {text!r}, so write 2048 or 2k, not 2,048"
-            )
+            raise units.QuantityError(f"commas part the values in {text!r}, so write 2048 or 2k, not 2,048")
         return sorted(set(map(parse, parts)))
 
     return inputs.typed(convert)
@@ -42,9 +41,9 @@ def _list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     counts, count, time_s = (
-        _list_of(quantities.count),
-        inputs.typed(quantities.count),
-        inputs.typed(quantities.seconds),
+        _list_of(units.parse_count),
+        inputs.typed(units.parse_count),
+        inputs.typed(units.parse_seconds),
     )
     target = parser.add_argument_group("the target")
     which = target.add_mutually_exclusive_group()
@@ -74,7 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--concurrency", type=counts, default=[1, 2, 4, 8], metavar="LIST", help="default: 1,2,4,8"
     )
     load.add_argument(
-        "--rate", type=_list_of(quantities.number), metavar="LIST", help="paced arrivals a second, instead"
+        "--rate", type=_list_of(units.parse_number), metavar="LIST", help="paced arrivals a second, instead"
     )
     matrix.add_argument(
         "--requests", type=count, default=20, metavar="N", help="measured in each cell; default 20"
@@ -93,7 +92,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     result.add_argument(
         "--min-accepted",
-        type=inputs.typed(quantities.share),
+        type=inputs.typed(units.parse_share),
         default=0.95,
         metavar="PERCENT",
         help="default 95%%",

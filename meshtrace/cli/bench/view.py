@@ -9,11 +9,11 @@ from typing import Any
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from meshtrace.capacity.bench.store import CAUSE_COLOURS, grids
+from meshtrace import units
+from meshtrace.bench.store import CAUSE_COLOURS, grids
 from meshtrace.cli import terminal
 from meshtrace.cli.terminal import table, text
 from meshtrace.cli.waterfall import PHASE_STYLES
-from meshtrace.diagnosis import units
 from meshtrace.report import percentiles, wording
 
 Plain = dict[str, Any]

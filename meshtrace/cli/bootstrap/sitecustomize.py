@@ -10,7 +10,7 @@ def _start() -> None:
     # The program itself keeps the command's process id. Its children may be any other Python.
     is_the_program = os.environ.get("MESHTRACE_RUN_PID") == str(os.getpid())
     try:
-        from meshtrace.lifecycle import start_unasked
+        from meshtrace.runtime.lifecycle import start_unasked
 
         start_unasked(at_once=is_the_program)
     except Exception as error:

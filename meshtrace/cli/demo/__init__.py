@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from rich.console import Console
 
-from meshtrace import lifecycle, settings
+from meshtrace import settings
 from meshtrace.cli import terminal
 from meshtrace.cli.calibrate import calibrate
 from meshtrace.cli.demo import models
@@ -20,6 +20,7 @@ from meshtrace.cli.demo.agent import Advisor
 from meshtrace.cli.errors import CommandError
 from meshtrace.cli.waterfall import waterfall
 from meshtrace.hardware.calibration import StoredCeilings
+from meshtrace.runtime import lifecycle
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

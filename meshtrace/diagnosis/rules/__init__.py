@@ -16,7 +16,7 @@ from meshtrace.diagnosis.rules import (
     tools,
     waiting,
 )
-from meshtrace.records import Phase
+from meshtrace.records.timeline import Phase
 
 Rule = Callable[[Case], "Finding | None"]
 

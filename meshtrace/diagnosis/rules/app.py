@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from meshtrace.diagnosis import units
+from meshtrace import units
 from meshtrace.diagnosis.case import Case, Finding
-from meshtrace.records import Evidence
+from meshtrace.records.verdict import Evidence
 
 
 def app_code(case: Case) -> Finding:

@@ -8,7 +8,7 @@ from meshtrace.diagnosis.case import Case, Finding
 from meshtrace.diagnosis.rules import decode_levers as levers
 from meshtrace.diagnosis.rules import denied
 from meshtrace.diagnosis.work import Work
-from meshtrace.records import Evidence
+from meshtrace.records.verdict import Evidence
 
 
 def saturated(case: Case) -> Finding | None:

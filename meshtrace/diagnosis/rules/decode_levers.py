@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from meshtrace.diagnosis import units
+from meshtrace import units
 from meshtrace.diagnosis.bandwidth import Bandwidth
 from meshtrace.diagnosis.case import Case
 

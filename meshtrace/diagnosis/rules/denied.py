@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from operator import attrgetter
 
-from meshtrace.diagnosis import thresholds, units
+from meshtrace import units
+from meshtrace.diagnosis import thresholds
 from meshtrace.diagnosis.case import Case, Finding
 from meshtrace.diagnosis.window import mean
 from meshtrace.diagnosis.work import Work
-from meshtrace.records import Evidence
+from meshtrace.records.verdict import Evidence
 
 _THROTTLE_NAMES = {"power_cap": "its power cap", "thermal": "heat", "hardware": "the hardware brake"}
 

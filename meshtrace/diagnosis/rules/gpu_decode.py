@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from meshtrace.diagnosis import thresholds, units
+from meshtrace import units
+from meshtrace.diagnosis import thresholds
 from meshtrace.diagnosis.bandwidth import Bandwidth, decode_bandwidth
 from meshtrace.diagnosis.case import Case, Finding
 from meshtrace.diagnosis.rules import decode_levers as levers
 from meshtrace.diagnosis.work import Work
-from meshtrace.records import Evidence
+from meshtrace.records.verdict import Evidence
 
 
 def weights_not_resident(case: Case) -> Finding | None:
@@ -52,9 +53,7 @@ def partial_offload(case: Case) -> Finding | None:
     if work.placement.processor != "gpu" or share is None or share >= 1:
         return None
     # Other engines upload what does not fit, and a unified memory has no slower side.
-    if any(c.engine not in ("ollama", "llama.cpp") for c in work.calls) or any(
-        gpu.unified for gpu in work.placement.gpus
-    ):
+    if not work.engine.offloads_to_cpu or any(gpu.unified for gpu in work.placement.gpus):
         return None
 
     evidence = [Evidence("gpu_resident_share", share, "1", "measured" if work.facts.gpu_share else "derived")]
@@ -168,7 +167,7 @@ def _resident(work: Work) -> bool:
     quiet_bus = inward / work.steps_per_s < max(
         thresholds.STREAMED_STEP_BYTES, thresholds.STREAMED_WEIGHT_SHARE * (work.facts.step_bytes or 0)
     )
-    may_offload = any(call.engine in ("ollama", "llama.cpp") for call in work.calls)
+    may_offload = work.engine.offloads_to_cpu
     return quiet_bus and (work.placement.gpu_share == 1 or not may_offload)
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from operator import attrgetter
 
-from meshtrace.diagnosis import thresholds, units
+from meshtrace import units
+from meshtrace.diagnosis import thresholds
 from meshtrace.diagnosis.case import Case, Finding
 from meshtrace.diagnosis.window import Window, rate_between
 from meshtrace.diagnosis.work import Work
-from meshtrace.records import Evidence, Source
+from meshtrace.records.verdict import Evidence, Provenance
 
 _KEEP_LOADED = "keep the model loaded (Ollama: keep_alive=-1), so that only the first request pays {}"
 
@@ -20,7 +21,7 @@ def cold_start(case: Case) -> Finding:
     upload_s = min(upload_s, case.phase_s - download_s)
     load_s = case.phase_s - download_s - upload_s
 
-    parts: list[tuple[str, float, Source]] = [
+    parts: list[tuple[str, float, Provenance]] = [
         ("download", download_s, source),
         ("load", load_s, "derived"),
         ("upload", upload_s, "derived"),
@@ -66,7 +67,7 @@ def _reload(case: Case, evidence: list[Evidence], split: str) -> Finding:
     return Finding("none", "reload", detail, evidence, [lever, "A longer keep-alive will not help"])
 
 
-def _download(case: Case) -> tuple[float, float, Source]:
+def _download(case: Case) -> tuple[float, float, Provenance]:
     """Seconds and bytes: of downloads that we saw, else of traffic as large as a model's."""
     seen = [(span, owned_s) for span, owned_s in case.binding_spans() if span.kind == "download"]
     if seen:

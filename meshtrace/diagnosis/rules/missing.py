@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from meshtrace.diagnosis import thresholds, units
+from meshtrace import units
+from meshtrace.diagnosis import thresholds
 from meshtrace.diagnosis.bandwidth import Bandwidth, decode_bandwidth
 from meshtrace.diagnosis.case import Case, Finding, unknown
 from meshtrace.diagnosis.rules import cpu_decode, decode_levers
 from meshtrace.diagnosis.rules import prefill as prefill_rules
 from meshtrace.diagnosis.work import Work
-from meshtrace.records import IN_PROCESS, Evidence
+from meshtrace.records.timeline import IN_PROCESS
+from meshtrace.records.verdict import Evidence
 
 Gap = tuple[str, str]  # What is missing, and the step that supplies it.
 _LONGER = "a longer call, or a shorter sample_interval, gives enough readings"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from meshtrace.diagnosis import thresholds, units
+from meshtrace import units
+from meshtrace.diagnosis import thresholds
 from meshtrace.diagnosis.case import Case, Finding, unknown
 from meshtrace.diagnosis.rules import denied
 from meshtrace.diagnosis.work import Work
-from meshtrace.records import IN_PROCESS, Evidence, ModelCall
+from meshtrace.records.timeline import IN_PROCESS, ModelCall
+from meshtrace.records.verdict import Evidence
 
 
 def unseparated(case: Case) -> Finding | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from meshtrace.diagnosis import thresholds, units
+from meshtrace import units
+from meshtrace.diagnosis import thresholds
 from meshtrace.diagnosis.case import Case, Finding
-from meshtrace.records import Evidence
+from meshtrace.records.verdict import Evidence
 
 _NOT_THE_MODEL = "A faster model or GPU will not shorten it"
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from meshtrace.diagnosis import units
+from meshtrace import units
 from meshtrace.diagnosis.case import Case, Finding
 from meshtrace.diagnosis.window import mean
-from meshtrace.records import WAITING_PHASES, Evidence
+from meshtrace.records.timeline import WAITING_PHASES
+from meshtrace.records.verdict import Evidence
 
 
 def kv_preemption(case: Case) -> Finding | None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from meshtrace import faults
+from meshtrace import faults, tracing
 from meshtrace.integrations.patches import Wrapper
-from meshtrace.records import Phase, SpanKind
-from meshtrace.tracing import context, switch, wrappers
+from meshtrace.records.timeline import Phase, SpanKind
+from meshtrace.tracing import context, wrappers
 from meshtrace.tracing.fingerprint import fingerprint
-from meshtrace.tracing.live import LiveSpan
+from meshtrace.tracing.spans import LiveSpan
 
 # Each takes the instance and the arguments of the patched method.
 Reader = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -20,7 +20,7 @@ def run(name_of: Reader) -> Wrapper:
     """For a function, a coroutine, or a generator of either kind."""
 
     def wrapper(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if switch.recorder is None:
+        if tracing.active is None:
             return wrapped(*args, **kwargs)
         name = _name(name_of, instance, args, kwargs)
         return wrappers.wrap(wrapped, lambda recorder: recorder.enter_run(name))(*args, **kwargs)
@@ -32,7 +32,7 @@ def background_run(name_of: Reader, task_attribute: str) -> Wrapper:
     """For a function that starts the run as a task, and returns a handle at once."""
 
     def wrapper(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recorder = switch.recorder
+        recorder = tracing.active
         span = recorder and recorder.enter_run(_name(name_of, instance, args, kwargs))
         if not recorder or not span:
             return wrapped(*args, **kwargs)
@@ -95,7 +95,7 @@ class _Tool:
 
 
 def _enter(kind: SpanKind, phase: Phase, name: str) -> LiveSpan | None:
-    span = switch.recorder.enter(kind, phase, name) if switch.recorder else None
+    span = tracing.active.enter(kind, phase, name) if tracing.active else None
     if span:
         span.automatic = True
     return span

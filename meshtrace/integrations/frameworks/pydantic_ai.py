@@ -5,11 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from meshtrace import faults
+from meshtrace import faults, tracing
 from meshtrace.integrations import frameworks
 from meshtrace.integrations.patches import Patches, argument
-from meshtrace.tracing import switch
-from meshtrace.tracing.live import LiveSpan
+from meshtrace.tracing.spans import LiveSpan
 
 
 def install(pydantic_ai: Any, patches: Patches) -> None:
@@ -35,7 +34,7 @@ class _Run:
         self._span: LiveSpan | None = None
 
     async def __aenter__(self) -> Any:
-        if recorder := switch.recorder:
+        if recorder := tracing.active:
             self._span = recorder.enter_run(str(self._agent.name or "agent"), sys._getframe(1))
         try:
             return await self._manager.__aenter__()

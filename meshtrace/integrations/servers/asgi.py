@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from meshtrace.tracing import switch
+from meshtrace import tracing
 
 if TYPE_CHECKING:
     from meshtrace.integrations.servers.served import Served
@@ -23,7 +23,7 @@ class ASGIMiddleware:
         self.app = app
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if switch.recorder is None or scope.get("type") != "http":
+        if tracing.active is None or scope.get("type") != "http":
             return await self.app(scope, receive, send)
         from meshtrace.integrations.servers import served as serving
         from meshtrace.tracing import context

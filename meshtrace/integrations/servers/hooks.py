@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from meshtrace import faults
+from meshtrace import faults, tracing
 from meshtrace.integrations.patches import Patches
 from meshtrace.integrations.servers import served
 from meshtrace.integrations.servers.asgi import ASGIMiddleware
 from meshtrace.integrations.servers.wsgi import WSGIMiddleware
-from meshtrace.tracing import switch
 
 
 def install_starlette(applications: Any, patches: Patches) -> None:
@@ -25,7 +24,8 @@ def install_uvicorn(config: Any, patches: Patches) -> None:
 def install_uvicorn_exit(server: Any, patches: Patches) -> None:
     async def shutdown(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = await wrapped(*args, **kwargs)
-        switch.last_flush()  # uvicorn then ends the process by the signal that it got, with no exit handlers.
+        if tracing.active:  # uvicorn then ends the process by the signal that it got, with no exit handlers.
+            tracing.active.flush_before_death()
         return result
 
     patches.wrap(server.Server, "shutdown", shutdown)

@@ -8,10 +8,10 @@ from contextvars import ContextVar
 
 from opentelemetry import propagate, trace
 
-from meshtrace import faults
-from meshtrace.records import NS_PER_S
-from meshtrace.tracing import context, switch
-from meshtrace.tracing.live import LiveRequest, LiveSpan
+from meshtrace import faults, tracing
+from meshtrace.tracing import context
+from meshtrace.tracing.spans import LiveRequest, LiveSpan
+from meshtrace.units import NS_PER_S
 
 # No gateway waits longer. A stamp older than this comes from a wrong clock, or from the client.
 _LONGEST_WAIT_S = 600
@@ -76,7 +76,7 @@ def current() -> Served | None:
 @faults.guarded
 def begin(method: str, headers: Mapping[str, str]) -> Served | None:
     """`headers` has lower-case names."""
-    recorder, outer = switch.recorder, context.get_current()
+    recorder, outer = tracing.active, context.get_current()
     if recorder is None:
         return None
     # A connection's task may have inherited the context of whichever request ran before it.

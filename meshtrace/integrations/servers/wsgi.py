@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from meshtrace.tracing import switch
+from meshtrace import tracing
 
 if TYPE_CHECKING:
     from meshtrace.integrations.servers.served import Served
@@ -23,7 +23,7 @@ class WSGIMiddleware:
         self.app = app
 
     def __call__(self, environ: Any, start_response: Any) -> Iterable[bytes]:
-        if switch.recorder is None:
+        if tracing.active is None:
             return self.app(environ, start_response)
         from meshtrace.integrations.servers import served as serving
 

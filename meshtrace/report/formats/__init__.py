@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+from meshtrace.errors import InputError
 from meshtrace.export.journal_entry import SCHEMA
-from meshtrace.report import SHAPE_ERRORS, Entry, InputError, files
+from meshtrace.report import SHAPE_ERRORS, Entry, files
 from meshtrace.report.formats.latencies import Latencies
 from meshtrace.report.formats.ollama_replies import OllamaReplies
 from meshtrace.report.formats.otlp_json import OtlpJson

@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
-from meshtrace import quantities
-from meshtrace.records import Outcome
-from meshtrace.report import Entry, InputError
+from meshtrace import units
+from meshtrace.errors import InputError
+from meshtrace.records.timeline import Outcome
+from meshtrace.report import Entry
 
 _LIKE_A_LATENCY = re.compile(r"latency|duration|elapsed|(response|request|total|wall)_?time", re.IGNORECASE)
 _LAST_WORD = re.compile(r"(?:[_.\- (]|(?<=[a-z])(?=[A-Z]))([A-Za-zµ][a-zµ]*|[A-Z]+)\)?$")
@@ -56,11 +57,11 @@ class Latencies:
             figure = float(value)
         except ValueError:  # It may bring its own unit, as in "120ms".
             try:
-                return quantities.seconds(str(value))
-            except quantities.QuantityError:
+                return units.parse_seconds(str(value))
+            except units.QuantityError:
                 raise ValueError(f"its {field} is not a number") from None
         ending = _LAST_WORD.search(field)
-        scale = quantities.time_unit_s(
+        scale = units.time_unit_s(
             self._unit or (ending[1] if ending and ending[1] not in ("min", "m") else "")
         )
         if scale is None:

@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from meshtrace.engines import ollama
-from meshtrace.engines.question import Question
-from meshtrace.engines.reply import Reply, child
-from meshtrace.records import NS_PER_S, ModelCall, Span, Timeline
+from meshtrace.calls.split import split
+from meshtrace.engines.observed import Observed
+from meshtrace.engines.ollama import ENGINE
+from meshtrace.json_fields import child
+from meshtrace.protocols import ollama
+from meshtrace.protocols.reply import Reply
+from meshtrace.protocols.request_body import RequestBody
+from meshtrace.records.timeline import ModelCall, Span, Timeline
 from meshtrace.report import Entry
 from meshtrace.report.formats.timelines import entry_of
-from meshtrace.tracing.memory import ModelMemory
-from meshtrace.tracing.split import Observed, split
+from meshtrace.units import NS_PER_S
 
 
 class OllamaReplies:
@@ -33,16 +36,16 @@ class OllamaReplies:
         if frame.get("done") is False:
             return
         # The request was not saved. An answer in JSON may have been sampled under a grammar.
-        question, self._opening = Question(constrained=self._opening in ("{", "[")), ""
-        reply = Reply("ollama")
+        question, self._opening = RequestBody(constrained=self._opening in ("{", "[")), ""
+        reply = Reply()
         ollama.read_generation(frame | {"done": True}, reply)
         if reply.total_s is None:
             raise KeyError("total_duration")
 
         total_ns = round(reply.total_s * NS_PER_S)
-        layout = split(Observed(0, total_ns, reply, question), ModelMemory())
+        layout = split(Observed(0, total_ns, reply, question), ENGINE, {})
         call = ModelCall(
-            "ollama",
+            ENGINE.name,
             "chat" if "message" in frame else "text_completion",
             reply.model or "unknown",
             "http://ollama:11434",

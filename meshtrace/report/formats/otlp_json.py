@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from meshtrace.export import names
-from meshtrace.records import NS_PER_S, PHASES, ModelCall, Outcome, Span, SpanKind, Timeline
+from meshtrace.records.timeline import PHASES, UNKNOWN_ENGINE, ModelCall, Outcome, Span, SpanKind, Timeline
 from meshtrace.report import Entry
 from meshtrace.report.formats.timelines import entry_of
 from meshtrace.tracing import foreign
+from meshtrace.units import NS_PER_S
 
 _KEPT = re.compile(
     r"meshtrace\.|gen_ai\.(op|ag|tool\.name|usage|request\.model|response\.time)|.*(\.name|\.kind|\.type)$|llm\.(token|model)"
@@ -130,7 +131,7 @@ def _add(spans: list[Span], saved: _Saved, parent: int, has_stages: bool) -> int
             return parent
         first_s = _figure(attributes, names.FIRST_CHUNK)
         call = ModelCall(
-            "openai",
+            UNKNOWN_ENGINE,
             str(attributes.get(names.OPERATION, "chat")),
             str(attributes.get(names.MODEL) or attributes.get("llm.model_name") or "unknown"),
             "http://engine:80",

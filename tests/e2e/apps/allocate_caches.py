@@ -6,7 +6,7 @@ import sys
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from meshtrace.engines import hf_facts
+from meshtrace.models import hf_facts
 
 tokens, found = int(sys.argv[1]), {}
 for name, fields in json.loads(sys.argv[2]).items():

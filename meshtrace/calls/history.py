@@ -1,0 +1,74 @@
+"""What earlier calls tell us about later ones."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Literal
+
+from meshtrace import limits
+from meshtrace.engines.observed import Notes
+from meshtrace.records.timeline import PromptReuse
+from meshtrace.units import NS_PER_S
+
+Pieces = Sequence[tuple[int, int]]
+
+_KEEP_ALIVE_NS = 300 * NS_PER_S  # The usual keep-alive. After it, a model would have been unloaded anyway.
+_COMPARED_PROMPTS = 4  # An agent alternates between a few prompts.
+_COMPARED_PIECES = 4096
+
+
+@dataclass
+class ModelHistory:
+    served_ns: int | None = None  # When a call to it last ended.
+    loaded_ns: int | None = None
+    load_options: str | None = None
+    notes: Notes = field(default_factory=dict)
+    uncached_tokens_per_s: float | None = None
+    prompts: deque[Pieces] = field(default_factory=lambda: deque(maxlen=_COMPARED_PROMPTS))
+
+    def compare_prompt(self, pieces: Pieces) -> PromptReuse | None:
+        pieces = pieces[:_COMPARED_PIECES]
+        total = sum(length for _, length in pieces)
+        if not total:
+            return None
+        prefix = max((_common_prefix(pieces, earlier) for earlier in self.prompts), default=0)
+        # Pairs, because the same sentences in another order are nothing that a cache could have kept.
+        seen = {pair for earlier in self.prompts for pair in pairwise(earlier)}
+        repeated = sum(pair[1][1] for pair in pairwise(pieces) if pair in seen)
+        self.prompts.append(pieces)
+        return PromptReuse(max(repeated, prefix) / total, prefix / total, self.uncached_tokens_per_s)
+
+
+class CallHistory:
+    def __init__(self) -> None:
+        self._models: dict[tuple[str, str], ModelHistory] = {}
+
+    def model(self, endpoint: str, model: str) -> ModelHistory:
+        key = endpoint, model.removesuffix(":latest")
+        known = self._models.pop(key, None)  # Put back last, as the most recently used.
+        self._models[key] = known or ModelHistory()
+        if len(self._models) > limits.MODELS:
+            del self._models[next(iter(self._models))]
+        return self._models[key]
+
+    def reload_reason(
+        self, endpoint: str, known: ModelHistory, options: str | None, at_ns: int
+    ) -> Literal["options", "rival"] | None:
+        if known.served_ns is None or not 0 <= at_ns - known.served_ns <= _KEEP_ALIVE_NS:
+            return None
+        if options and known.load_options and options != known.load_options:
+            return "options"
+        rivals = (other for (at, _), other in self._models.items() if at == endpoint and other is not known)
+        return "rival" if any((other.loaded_ns or 0) > known.served_ns for other in rivals) else None
+
+
+def _common_prefix(pieces: Pieces, earlier: Pieces) -> int:
+    length = 0
+    for piece, other in zip(pieces, earlier, strict=False):
+        if piece != other:
+            break
+        length += piece[1]
+    return length

@@ -1,1 +1,0 @@
-"""Capacity: budgets on paper, and a load driver that measures it. No app imports this."""

@@ -1,0 +1,47 @@
+"""What the client saw of a call, beside what the engine reported."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meshtrace.protocols.reply import Reply
+from meshtrace.protocols.request_body import RequestBody
+from meshtrace.units import NS_PER_S
+
+Notes = dict[str, float]  # What an engine's code keeps about one model, from call to call.
+
+# Connecting, templating and tokenising take less than this. With nobody ahead, less is no queue.
+SHORTEST_QUEUE_NS = NS_PER_S // 10
+# A peer's reply reaches its client this much after the slot is free again.
+HANDOVER_NS = NS_PER_S // 20
+
+
+@dataclass(frozen=True)
+class Observed:
+    start_ns: int
+    end_ns: int
+    reply: Reply
+    body: RequestBody
+    first_token_ns: int | None = None  # These three only where the reply was streamed token by token.
+    last_token_ns: int | None = None
+    token_frames: int = 0
+    callers_ahead: int = 0
+    peer_ends_ns: Sequence[int] = ()  # Of this process's other calls that ended during this one.
+    newest_child_ns: int | None = None  # When the engine last started a process, where we can see it.
+    last_served_ns: int | None = None  # When the previous call to this model ended.
+
+    def decode_start_ns(self, decode_ns: int) -> int:
+        return min(self.first_token_ns or self.end_ns, self.end_ns - decode_ns)
+
+    def as_wait(self, gap_ns: int) -> int:
+        """The gap, or zero where it is no more than a call's fixed cost."""
+        contended = self.callers_ahead or self.peer_ends_ns
+        return gap_ns if gap_ns > (HANDOVER_NS / 5 if contended else SHORTEST_QUEUE_NS) else 0
+
+
+class Remainder(NamedTuple):
+    queue_ns: int = 0
+    sampling_ns: int = 0  # It belongs to decode.
+    unsplit_ns: int = 0

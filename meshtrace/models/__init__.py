@@ -1,0 +1,1 @@
+"""A model's weights and caches, from its files or its configuration."""

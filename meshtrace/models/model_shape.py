@@ -1,0 +1,43 @@
+"""Arithmetic that is the same for every model format."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from meshtrace.records.model import KvKind, KvLayers
+
+MOST_LAYERS = 1024
+# Those whose cache is laid out as the readers assume, under their Hugging Face and their GGUF names.
+KNOWN_ARCHITECTURES = frozenset(
+    (  # noqa: SIM905
+        "cohere2 deepseek2 deepseek_v2 deepseek_v3 gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text "
+        "gemma4 gemma4_text gpt-oss gpt2 gpt_oss gptoss granite llama mistral mixtral olmo2 phi3 "
+        "qwen2 qwen2_moe qwen2moe qwen3 qwen3_moe qwen3moe smollm3"
+    ).split()
+)
+
+
+def expert_share(used: int | None, total: int | None) -> float:
+    return min(used / total, 1.0) if used and total else 1.0
+
+
+def group_layers(
+    layers: Sequence[tuple[int, int | None]], *, latent: bool, shared: int | None
+) -> tuple[KvLayers, ...]:
+    """Takes each layer's KV bytes for a token, and its window. The last `shared` use others' caches."""
+    sizes: Counter[tuple[KvKind, int | None]] = Counter()
+    counts: Counter[tuple[KvKind, int | None]] = Counter()
+    for index, (bytes_per_token, window_tokens) in enumerate(layers):
+        kind: KvKind = "latent" if latent else "sliding" if window_tokens else "full"
+        key: tuple[KvKind, int | None] = (
+            "shared" if index >= len(layers) - (shared or 0) else kind,
+            window_tokens or None,
+        )
+        sizes[key] += bytes_per_token
+        counts[key] += bool(bytes_per_token)
+    return tuple(
+        KvLayers(total, window, kind, counts[kind, window])
+        for (kind, window), total in sizes.items()
+        if total
+    )

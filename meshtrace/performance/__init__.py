@@ -1,0 +1,1 @@
+"""How long things take: the critical path, the cost of a step, baselines, and replay."""

@@ -1,0 +1,116 @@
+"""Gives every nanosecond of a request to exactly one span."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+from meshtrace.records.timeline import Interval, Span
+from meshtrace.records.verdict import Segment
+
+_START = attrgetter("start_ns")
+_END = attrgetter("end_ns")
+
+
+class _Run:
+    """A stretch in which one span ran without a pause."""
+
+    __slots__ = ("children", "earliest_from", "end_ns", "span", "start_ns")
+
+    def __init__(self, span: int, start_ns: int, end_ns: int) -> None:
+        self.span = span
+        self.start_ns = start_ns
+        self.end_ns = end_ns
+        self.children: list[_Run] = []
+        self.earliest_from: list[_Run] = []  # [i] is the first to start among children[i:].
+
+    def order_children(self) -> None:
+        self.children.sort(key=lambda child: (child.end_ns, -child.start_ns))
+        earliest = self.children[-1]
+        for child in reversed(self.children):
+            if child.start_ns < earliest.start_ns:
+                earliest = child
+            self.earliest_from.append(earliest)
+        self.earliest_from.reverse()
+
+
+def critical_path(spans: Sequence[Span]) -> tuple[Segment, ...]:
+    """Segments in order, which tile the first span with no gap and no overlap."""
+    awaited, background = _nest(spans)
+    path: list[Segment] = []
+    for segment in _walk(awaited, awaited.start_ns, awaited.end_ns):
+        # The request did not wait for the end of unfinished work, so that only fills its idle time.
+        if segment.span == 0 and background.children:
+            path.extend(_walk(background, segment.start_ns, segment.end_ns))
+        else:
+            path.append(segment)
+    return tuple(sorted(path, key=_START))
+
+
+def active_intervals(span: Span) -> Iterator[Interval]:
+    start_ns = span.start_ns
+    for pause_start_ns, pause_end_ns in span.pauses:
+        if pause_start_ns >= span.end_ns:
+            break
+        if pause_start_ns > start_ns:
+            yield start_ns, pause_start_ns
+        start_ns = max(start_ns, pause_end_ns)
+    if start_ns < span.end_ns:
+        yield start_ns, span.end_ns
+
+
+def _nest(spans: Sequence[Span]) -> tuple[_Run, _Run]:
+    """Hangs each run under the nearest ancestor that was running throughout it."""
+    root = spans[0]
+    awaited = _Run(0, root.start_ns, root.end_ns)
+    background = _Run(0, root.start_ns, root.end_ns)
+    runs: list[list[_Run]] = [[awaited]]
+    for index, span in enumerate(spans[1:], 1):
+        runs.append([])
+        for start_ns, end_ns in active_intervals(span):
+            run = _Run(index, max(start_ns, root.start_ns), min(end_ns, root.end_ns))
+            if run.start_ns >= run.end_ns:
+                continue
+            host = _host(run, spans, runs) or awaited
+            if span.unfinished and run.end_ns == root.end_ns and not spans[host.span].unfinished:
+                host = background
+            host.children.append(run)
+            runs[index].append(run)
+    return awaited, background
+
+
+def _host(run: _Run, spans: Sequence[Span], runs: list[list[_Run]]) -> _Run | None:
+    ancestor = spans[run.span].parent
+    while ancestor:
+        position = bisect_right(runs[ancestor], run.start_ns, key=_START)
+        if position and runs[ancestor][position - 1].end_ns >= run.end_ns:
+            return runs[ancestor][position - 1]
+        ancestor = spans[ancestor].parent
+    return None
+
+
+def _walk(top: _Run, start_ns: int, end_ns: int) -> Iterator[Segment]:
+    """Walks back from the end: whatever finished last is what the next thing was waiting for."""
+    pending = [(top, start_ns, end_ns)]
+    while pending:
+        run, floor_ns, cursor_ns = pending.pop()
+        if run.children and not run.earliest_from:
+            run.order_children()
+        while cursor_ns > floor_ns:
+            finished = bisect_right(run.children, cursor_ns, key=_END)
+            last = run.children[finished - 1] if finished else None
+            owner: _Run | None = None
+            if last and last.end_ns == cursor_ns:
+                owner, reach_ns = last, max(last.start_ns, floor_ns)
+            else:
+                # Back to that child's end, the time goes to a child that ran on past the cursor, if any.
+                reach_ns = max(last.end_ns, floor_ns) if last else floor_ns
+                if finished < len(run.children) and run.earliest_from[finished].start_ns < cursor_ns:
+                    owner = run.earliest_from[finished]
+                    reach_ns = max(reach_ns, owner.start_ns)
+            if owner:
+                pending.append((owner, reach_ns, cursor_ns))
+            else:
+                yield Segment(run.span, reach_ns, cursor_ns)
+            cursor_ns = reach_ns

@@ -1,0 +1,1 @@
+"""`meshtrace plan`: a model's memory and speed on paper."""

@@ -1,0 +1,102 @@
+"""The model that a plan is for. Its size comes from its tensors, never from its name."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from meshtrace import units
+from meshtrace.discovery import ports
+from meshtrace.engines import ollama
+from meshtrace.engines.metadata import Metadata
+from meshtrace.errors import InputError
+from meshtrace.hardware.gpu.nvidia import NvidiaSource
+from meshtrace.hardware.sampler import Sampler
+from meshtrace.json_fields import child, count
+from meshtrace.models import gguf, hf_facts, safetensors
+from meshtrace.records.model import ModelFacts
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    facts: ModelFacts
+    from_artifact: bool = True
+    weights_given: bool = False
+    observed: dict[str, Any] | None = None  # What a running engine has allocated for it.
+
+
+def find(name: str | None, ollama_url: str) -> Model:
+    if name is None:
+        return Model("the described model", ModelFacts(), from_artifact=False)
+    if os.path.exists(name):
+        try:
+            return _from_files(Path(name))
+        except (gguf.GgufError, safetensors.ModelFolderError, OSError) as error:
+            raise InputError(str(error)) from error
+    if re.fullmatch(r"[\d.,_e+]+ ?([kmgt]i?b?|b|bytes)?", name, re.IGNORECASE):
+        try:
+            size_bytes = round(units.parse_size(name))
+        except units.QuantityError as error:
+            raise InputError(str(error)) from None
+        return Model(f"weights of {name}", ModelFacts(size_bytes, size_bytes), from_artifact=False)
+    if name.lower().endswith((".gguf", ".json")) or name.startswith((".", "/", "~")):
+        raise InputError(f"{name} does not exist")
+    if folder := safetensors.cached_snapshot(name):
+        return replace(find(str(folder), ollama_url), name=name)
+    return _from_ollama(name, ollama_url)
+
+
+def _from_files(path: Path) -> Model:
+    if path.is_file() and path.suffix.lower() != ".json":
+        return Model(path.name, gguf.read_facts(path), observed=_held_by_llama_server(path))
+    folder, config = (path, path / "config.json") if path.is_dir() else (path.parent, path)
+    if config.name == "config.json" and any(folder.glob("*.safetensors")):
+        return Model(str(path), safetensors.read_facts(folder))
+    if path.is_dir() and not config.exists():
+        files = ", ".join(sorted(file.name for file in path.glob("*.gguf"))[:8])
+        raise InputError(
+            f"{path} has no config.json" + (f". Name one of its files: {files}" if files else "")
+        )
+    facts = hf_facts.facts(safetensors.json_file(config), ())
+    if not facts.kv and not facts.architecture:
+        raise InputError(f"{config} is not a model's configuration: it has no layers and no attention heads")
+    return Model(str(path), facts)
+
+
+def _from_ollama(name: str, url: str) -> Model:
+    metadata = Metadata(url)
+    if not metadata.get("/api/version"):
+        raise InputError(f"{name!r} is not a file or a size, and no Ollama answers at {url} to ask about it")
+    facts = ollama.ENGINE.look_up(metadata, name)
+    if facts is None or not facts.stored_bytes:
+        raise InputError(f"Ollama at {url} has no model {name!r}. `ollama list` shows those that it has")
+    loaded = ollama.loaded_entry(metadata, name)
+    observed = {
+        "bytes": count(loaded, "size"),
+        "gpu_bytes": count(loaded, "size_vram"),
+        "context_tokens": facts.context_tokens,
+    }
+    return Model(name, facts, observed=observed | {"engine": "Ollama"} if observed["bytes"] else None)
+
+
+def _held_by_llama_server(path: Path) -> dict[str, Any] | None:
+    for listener in ports.all_listeners(["llama-server"]):
+        props = Metadata(listener.url).get("/props")
+        with contextlib.suppress(OSError, psutil.Error):
+            if listener.resolve(str(props.get("model_path"))).samefile(path):
+                gpus = Sampler([NvidiaSource()], 1).sample().gpus
+                gpu_bytes = sum((gpu.process_bytes or {}).get(listener.pid) or 0 for gpu in gpus)
+                return {
+                    "engine": "llama-server",
+                    "bytes": psutil.Process(listener.pid).memory_info().rss + gpu_bytes,
+                    "gpu_bytes": gpu_bytes,
+                    "context_tokens": count(child(props, "default_generation_settings"), "n_ctx"),
+                }
+    return None

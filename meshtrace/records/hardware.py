@@ -1,0 +1,119 @@
+"""What the hardware did."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from meshtrace.records.timeline import IN_PROCESS
+
+_LANE_BYTES_PER_S = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
+
+
+@dataclass(frozen=True, slots=True)
+class GpuReading:
+    uuid: str
+    name: str = ""
+    cuda_index: int | None = None  # As the sampling process sees it.
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    process_bytes: Mapping[int, int | None] | None = None
+    process_busy: Mapping[int, float] | None = None
+    busy: float | None = None  # Share of time in which a kernel ran.
+    memory_busy: float | None = None  # Share of time in which memory was touched: not bandwidth.
+    peak_bytes_per_s: float | None = None
+    hbm_bytes_per_s: float | None = None
+    pcie_rx_bytes_per_s: float | None = None  # Into the GPU.
+    pcie_tx_bytes_per_s: float | None = None
+    link_generation: int | None = None
+    link_max_generation: int | None = None
+    link_width: int | None = None
+    link_max_width: int | None = None
+    clock_share: float | None = None  # Core clock over its maximum.
+    throttle: Literal["power_cap", "thermal", "hardware"] | None = None
+    partitioned: bool = False  # MIG or vGPU: the engine has only a part of the card.
+    unified: bool = False
+
+    @property
+    def link_bytes_per_s(self) -> float | None:
+        """PCIe's rating in one direction. It is shown, but never judged by."""
+        lane = _LANE_BYTES_PER_S.get(self.link_max_generation or 0)
+        return lane * self.link_max_width if lane and self.link_max_width and not self.unified else None
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessReading:
+    """An engine's process and its children. Counters only grow."""
+
+    pids: tuple[int, ...]
+    cpu_s: float
+    run_queue_s: float | None = None
+    major_faults: int | None = None
+    disk_read_bytes: int | None = None
+    throttled_s: float | None = None
+    quota_cores: float | None = None
+    usable_cores: int | None = None
+    newest_child_ns: int | None = None
+    accelerated: bool | None = None  # Whether it has any GPU's driver open.
+
+
+@dataclass(frozen=True, slots=True)
+class EngineLoad:
+    """From an engine's own metrics page."""
+
+    running: float | None = None
+    waiting: float | None = None
+    kv_used_share: float | None = None
+    preemptions: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One host at one moment. Seconds and the network and DRAM bytes are running totals."""
+
+    at_ns: int
+    cpus: int | None = None
+    cpu_busy_s: float | None = None
+    cpu_steal_s: float | None = None
+    cpu_pressure_s: float | None = None
+    memory_pressure_s: float | None = None
+    io_pressure_s: float | None = None
+    ram_used_bytes: int | None = None
+    ram_limit_bytes: int | None = None
+    network_rx_bytes: int | None = None
+    network_tx_bytes: int | None = None
+    network_link_bytes_per_s: float | None = None
+    dram_bytes: int | None = None
+    gpus: tuple[GpuReading, ...] = ()
+    processes: Mapping[str, ProcessReading] = field(default_factory=dict)
+    loads: Mapping[str, EngineLoad] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Ceilings:
+    """What `meshtrace calibrate` measured. GPUs are keyed by UUID."""
+
+    dram_bytes_per_s: float | None = None
+    cores: int | None = None
+    cache_bytes: int | None = None
+    hbm_bytes_per_s: Mapping[str, float] = field(default_factory=dict)
+    pcie_bytes_per_s: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Readings:
+    """Samples of the host on which one engine runs."""
+
+    samples: tuple[Sample, ...] = ()
+    ceilings: Ceilings = field(default_factory=Ceilings)
+    engine: str = IN_PROCESS  # Its key in each sample's `processes` and `loads`.
+
+
+@dataclass(frozen=True, slots=True)
+class HardwareState:
+    """What the gauges show."""
+
+    samples: tuple[Sample, ...]  # The last few seconds.
+    ceilings: Ceilings
+    samplers_up: Mapping[str, bool]

@@ -1,0 +1,35 @@
+"""What a model is, and how it is served."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+KvKind = Literal["full", "sliding", "shared", "latent"]
+
+
+@dataclass(frozen=True, slots=True)
+class KvLayers:
+    """Layers that keep the same number of tokens."""
+
+    bytes_per_token: float
+    window_tokens: int | None = None
+    kind: KvKind = "full"  # A shared layer reads another's cache, and allocates none.
+    layers: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFacts:
+    step_bytes: int | None = None  # Weights that one decode step reads.
+    stored_bytes: int | None = None
+    kv: tuple[KvLayers, ...] = ()
+    context_tokens: int | None = None
+    gpu_share: float | None = None
+    device: str | None = None  # "cpu", "cuda:N" or a GPU's UUID, where the app told us.
+    slots: int | None = None
+    architecture: str | None = None
+    trained_tokens: int | None = None
+    bits_per_weight: float | None = None
+
+    def kv_bytes(self, tokens: float) -> float:
+        return sum(group.bytes_per_token * min(tokens, group.window_tokens or tokens) for group in self.kv)

@@ -1,0 +1,187 @@
+import json
+
+import pytest
+
+from meshtrace.discovery import ports
+from meshtrace.hardware import calibration
+from meshtrace.records.hardware import Ceilings
+from tests.support.model_files import write_folder, write_gguf
+
+GIB, MIB = 2**30, 2**20
+LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+
+
+@pytest.fixture(autouse=True)
+def no_engine_of_the_machine_s(monkeypatch, driver):
+    monkeypatch.setattr(ports, "all_listeners", lambda _: [])
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(fields):
+        (tmp_path / "config.json").write_text(json.dumps(fields))
+        return tmp_path / "config.json"
+
+    return write
+
+
+def ceilings(plan):
+    return {one["way"]: one for one in plan["speed"]["ceilings"]}
+
+
+def test_exactly_one_gib_a_sequence(as_json, config):
+    for model in ([config(LLAMA)], ["--layers", 32, "--kv-heads", 8, "--head-dim", 128]):
+        memory = as_json("plan", *model, "--context", "8k", "--sequences", 8)["memory"]
+        assert (memory["kv_per_sequence"]["value"], memory["kv_total"]["value"]) == (GIB, 8 * GIB)
+        assert memory["weights"] is None
+    quantised = as_json("plan", config(LLAMA), "--context", 8192, "--cache-type", "Q8_0")
+    assert quantised["memory"]["kv_per_sequence"]["value"] == GIB * 34 // 64
+
+
+def test_the_ceiling_in_each_domain(as_json):
+    found = ceilings(as_json("plan", "7.55GB", "--device", "l4", "--dram", "82GB/s", "--pcie", "4.5GB/s"))
+    assert round(found["all on the CPU"]["ms_per_token"]) == 92
+    assert round(found["all streamed"]["tokens_per_s"], 1) == 0.6
+    assert round(found["resident"]["tokens_per_s"], 1) == 39.7
+    assert (
+        round(ceilings(as_json("plan", "7.55GB", "--bandwidth", "82GB/s"))["resident"]["ms_per_token"]) == 92
+    )
+
+
+def test_a_model_that_does_not_fit(as_json):
+    plan = as_json("plan", "14GB", "--memory", "13GB", "--bandwidth", "300GB/s", "--pcie", "4.5GB/s")
+    found = ceilings(plan)
+    assert (plan["memory"]["fits"], found["resident"]["possible"]) == (False, False)
+    assert found["partly streamed"]["tokens_per_s"] == pytest.approx(1 / (2 / 4.5 + 14 / 300))
+
+
+def test_how_many_fit_and_what_a_target_needs(as_json, config):
+    plan = as_json(
+        "plan", config(LLAMA), "--weights", "8.5GB", "--bits", 8.5, "--device", "L4", "--target-tps", 40
+    )
+    fitting = {one["context_tokens"]: one["sequences"] for one in plan["memory"]["sequences_that_fit"]}
+    assert (fitting[8192], fitting[131_072]) == (int(14.5e9 // GIB), 0)
+    options = {one["quantisation"]: one for one in plan["target"]["options"]}
+    assert options["F16"]["needs_bytes_per_s"] == pytest.approx((16e9 + GIB / 2) * 40)
+    assert [options[name]["fast_enough"] for name in ("Q8_0", "Q4_K_M")] == [False, True]
+    assert plan["cold_start"][0]["seconds"] == 68
+
+
+# The shapes are those of the models' published config.json files.
+@pytest.mark.parametrize(
+    ("fields", "context", "expected"),
+    [
+        pytest.param(
+            {
+                "model_type": "gemma3_text",
+                "num_hidden_layers": 62,
+                "num_attention_heads": 32,
+                "num_key_value_heads": 16,
+            }
+            | {"head_dim": 128, "sliding_window": 1024},
+            131_072,
+            {"full": (10, 10 * GIB), "sliding": (52, 416 * MIB)},
+            id="Gemma 3 27B",
+        ),
+        pytest.param(
+            {
+                "model_type": "gemma3",
+                "text_config": {"model_type": "gemma3_text", "hidden_size": 3840, "num_hidden_layers": 48}
+                | {"num_attention_heads": 16, "num_key_value_heads": 8, "sliding_window": 1024},
+            },
+            131_072,
+            {"full": (8, 8 * GIB), "sliding": (40, 320 * MIB)},
+            id="Gemma 3 12B, which leaves out head_dim",
+        ),
+        pytest.param(
+            {"model_type": "gpt_oss", "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
+            | {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 12},
+            131_072,
+            {"full": (12, 3 * GIB), "sliding": (12, 3 * MIB)},
+            id="gpt-oss-20b",
+        ),
+        pytest.param(
+            {
+                "model_type": "deepseek_v3",
+                "num_hidden_layers": 61,
+                "num_attention_heads": 128,
+                "num_key_value_heads": 128,
+            }
+            | {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
+            1000,
+            {"latent": (61, 70_272_000)},
+            id="DeepSeek V3",
+        ),
+        pytest.param(
+            {
+                "model_type": "gemma3n_text",
+                "num_attention_heads": 8,
+                "num_key_value_heads": 2,
+                "head_dim": 256,
+                "sliding_window": 512,
+            }
+            | {
+                "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+                "num_kv_shared_layers": 15,
+            },
+            32_768,
+            {"full": (4, 256 * MIB), "sliding": (16, 16 * MIB), "shared": (3, 0)},
+            id="Gemma 3n E4B",
+        ),
+    ],
+)
+def test_each_type_of_layer(as_json, config, fields, context, expected):
+    groups = as_json("plan", config(fields), "--context", context)["memory"]["kv_layers"]
+    assert {one["kind"]: (one["layers"], one["bytes_per_sequence"]) for one in groups} == expected
+
+
+def test_mixtral_holds_47_billion_weights_and_reads_13(as_json, tmp_path):
+    width, inner, vocabulary = 4096, 14_336, 32_000
+    sizes = {"model.embed_tokens.weight": vocabulary * width, "lm_head.weight": vocabulary * width}
+    sizes |= {"model.layers.self_attn.weight": 32 * (2 * width * width + 2 * width * 1024)}
+    sizes |= {"model.layers.block_sparse_moe.experts.weight": 32 * 8 * 3 * width * inner}
+    fields = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+    plan = as_json("plan", write_folder(tmp_path, fields, sizes), "--context", 1)
+    assert plan["memory"]["weights"]["value"] == pytest.approx(46.7e9, rel=0.002)
+    assert plan["speed"]["bytes_per_step"]["value"] == pytest.approx(12.9e9, rel=0.02)
+
+
+def test_the_size_comes_from_the_tensors_and_an_unknown_architecture_is_said_to_be_so(as_json, tmp_path):
+    path = write_gguf(
+        tmp_path / "huge-70B.gguf", {"general.architecture": "novel"}, {"blk.0.weight": ((1000,), 1)}
+    )
+    plan = as_json("plan", path)
+    assert plan["memory"]["weights"] == {"value": 2000, "unit": "By", "basis": "measured"}
+    assert "'novel' is not known" in plan["notes"][0]
+
+
+def test_this_machine_and_a_loaded_ollama_model(command, engine, driver):
+    engine.pages["/api/version"] = b'{"version": "0.20.7"}'
+    calibration.save(Ceilings(82e9))
+    output = command("plan", "smol", "--url", engine.url, "--target-tps", 100)
+    assert "this machine's CPU, 82 GB/s (measured)" in output and "Ollama holds now 363 MB" in output
+    driver.add("L4")
+    assert "this machine's NVIDIA L4, 300 GB/s (spec)" in command("plan", "smol", "--url", engine.url)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "name a model"),
+        (["7.55"], "Give the unit"),
+        (["8G"], "8GB or 8GiB"),
+        (["8GB", "--device", "H100"], "H100-PCIe or H100-SXM"),
+        (["8GB", "--device", "abacus"], "--memory and --bandwidth"),
+        (["8GB", "--layers", 3], "go together"),
+        (["missing.gguf"], "does not exist"),
+        ([__file__], "does not start with GGUF"),
+    ],
+)
+def test_bad_input_is_named(command, arguments, cause):
+    assert cause in command("plan", *arguments, status=2)
