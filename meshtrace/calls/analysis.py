@@ -14,7 +14,7 @@ from meshtrace.protocols.frames import Frames
 from meshtrace.protocols.reply import Reply
 from meshtrace.protocols.request_body import RequestBody, read_request_body
 from meshtrace.protocols.routes import Route
-from meshtrace.records.timeline import EMBEDDINGS, PULL, ModelCall, Outcome
+from meshtrace.records.timeline import EMBEDDINGS, PULL, ModelCall, Outcome, Rhythm
 from meshtrace.units import NS_PER_S
 
 _RATE_TOKENS = 64  # A shorter prompt's prefill is mostly fixed cost, and gives no rate.
@@ -113,7 +113,6 @@ def _with_figures(call: ModelCall, exchange: Exchange, seen: Observed, layout: L
     paused_ns = sum(max(min(end, end_ns) - max(start, start_ns), 0) for start, end in pauses)
     if (layout.split == "arrival" or reply.decode_s is None) and paused_ns * 2 > end_ns - start_ns:
         decode_s = None  # The consumer set the pace at which the tokens arrived.
-    overlapped = exchange.callers_behind or any(end > start_ns for end in seen.peer_ends_ns)
     return replace(
         call,
         split=layout.split,
@@ -126,11 +125,18 @@ def _with_figures(call: ModelCall, exchange: Exchange, seen: Observed, layout: L
         first_token_s=(seen.first_token_ns - exchange.start_ns) / NS_PER_S if seen.first_token_ns else None,
         finish_reason=reply.finish_reason,
         callers_ahead=exchange.callers_ahead,
-        overlapped=bool(overlapped),
+        queue_reported=reply.queue_s is not None or reply.total_s is not None,
+        rhythm=_rhythm(exchange, seen),
         drafted=reply.drafted,
         prompt_words=seen.body.words,
         context_tokens=seen.body.context_tokens,
     )
+
+
+def _rhythm(exchange: Exchange, seen: Observed) -> Rhythm | None:
+    if exchange.response and seen.first_token_ns and seen.last_token_ns:
+        return exchange.response.rhythm.rhythm(seen.first_token_ns, seen.last_token_ns)
+    return None
 
 
 def _learn(known: ModelHistory, call: ModelCall, reply: Reply, body: RequestBody, end_ns: int) -> None:

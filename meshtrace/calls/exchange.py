@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meshtrace.calls.response import Response
+from meshtrace.calls.sharing import BYTES_PER_TOKEN, Peer
 from meshtrace.calls.split import Layout
 from meshtrace.protocols.routes import Route
 from meshtrace.records.timeline import ModelCall, Outcome
@@ -24,8 +25,7 @@ class Exchange:
     body_ended: bool = True  # The client read the response to its end.
     outcome: Outcome = "accepted"  # How the client's own reading ended.
     error_type: str | None = None
-    callers_ahead: int = 0  # The client's other calls at this engine when this one began, and when it ended.
-    callers_behind: int = 0
+    callers_ahead: int = 0  # The client's other calls at this engine when this one began.
     peer_ends_ns: Sequence[int] = ()
 
 
@@ -37,3 +37,10 @@ class AnalysedCall:
     error_type: str | None
     first_text_ns: int | None = None
     size_bytes: int | None = None
+
+    def as_peer(self, start_ns: int, end_ns: int, body_bytes: int) -> Peer:
+        call, layout = self.call, self.layout
+        tokens = body_bytes // BYTES_PER_TOKEN if call.input_tokens is None else call.input_tokens
+        step_s = call.decode_s / call.decode_steps if call.decode_s and call.decode_steps else None
+        stages = layout.interval("prefill"), layout.interval("decode")
+        return Peer(start_ns, end_ns, max(tokens - (call.cached_tokens or 0), 0), *stages, step_s)

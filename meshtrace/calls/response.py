@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from meshtrace import faults, limits
+from meshtrace.calls.rhythm import RhythmTracker
 from meshtrace.protocols import body
 from meshtrace.protocols.frames import Frames
 from meshtrace.protocols.routes import Route
@@ -32,6 +33,7 @@ class Response:
         self.frames: Frames | None = None
         self.pauses: list[Interval] = []  # When the consumer had control.
         self.unreadable = False  # We could not follow the body. The app may well have.
+        self.rhythm = RhythmTracker()
         self._route = route
         self._content_type = content_type
         self._content_encoding = content_encoding
@@ -54,6 +56,11 @@ class Response:
             if data := b"".join(pieces[position:stop]):
                 self._feed(data, seen_ns[stop - 1])
             position = stop
+        if self.frames and (first_ns := self.frames.first_token_ns):
+            # A read that found its data waiting says nothing of the engine's pace.
+            reads = zip(asks_ns, arrivals_ns, strict=True)
+            waits = [wait for wait in reads if wait[0] >= first_ns and wait[1] - wait[0] >= _READY_READ_NS]
+            self.rhythm.add([asked for asked, _ in waits], [arrived for _, arrived in waits])
 
     def _note_waits(self, asks_ns: Sequence[int], arrivals_ns: Sequence[int]) -> list[int]:
         """Records the consumer's time before each read. Gives the latest time that its data can have come."""

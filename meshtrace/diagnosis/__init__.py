@@ -8,6 +8,8 @@ from meshtrace.diagnosis.case import Case, Finding
 from meshtrace.diagnosis.cautions import cautions
 from meshtrace.diagnosis.rules import RULES
 from meshtrace.diagnosis.usage import usage
+from meshtrace.performance.critical_path import critical_times_ns
+from meshtrace.records.conditions import ModelRun
 from meshtrace.records.hardware import Readings
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import Timeline
@@ -40,7 +42,14 @@ def assess(
         levers=tuple(finding.levers),
         warnings=cautions(case),
     )
-    return Assessment(timeline, case.path, case.phases_ns, diagnosis, usage(case), facts)
+    return Assessment(
+        timeline,
+        critical_times_ns(timeline.spans),
+        case.phases_ns,
+        diagnosis,
+        usage(case),
+        {key: ModelRun(one) for key, one in facts.items()},
+    )
 
 
 def _summary(case: Case, finding: Finding) -> str:

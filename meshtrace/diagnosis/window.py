@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
+from meshtrace.performance.intervals import merged
 from meshtrace.records.hardware import EngineLoad, GpuReading, Readings, Sample
 from meshtrace.records.timeline import Interval
 from meshtrace.units import NS_PER_S
@@ -17,7 +18,7 @@ _AT = attrgetter("at_ns")
 class Window:
     def __init__(self, readings: Readings, intervals: Iterable[Interval]) -> None:
         self.readings = readings
-        self.intervals = _merged(intervals)
+        self.intervals = merged(intervals)
         self.ticks = list(_ticks(readings.samples, self.intervals))
 
     def per_second(self, counter: Reader) -> float | None:
@@ -72,16 +73,6 @@ def rate_between(before: Sample, after: Sample, counter: Reader) -> float | None
     if first is None or last is None or last < first:
         return None
     return (last - first) * NS_PER_S / (after.at_ns - before.at_ns)
-
-
-def _merged(intervals: Iterable[Interval]) -> list[Interval]:
-    merged: list[Interval] = []
-    for start_ns, end_ns in sorted(intervals):
-        if merged and start_ns <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end_ns, merged[-1][1]))
-        else:
-            merged.append((start_ns, end_ns))
-    return merged
 
 
 def _ticks(samples: Sequence[Sample], intervals: list[Interval]) -> Iterator[tuple[Sample, Sample, float]]:

@@ -80,9 +80,7 @@ class Work:
         if self.batch is not None and round(self.batch) > 1:
             return True
         alone = self.facts.slots == 1  # Then the calls that overlapped it were only waiting.
-        return any(
-            call.drafted or call.sequences > 1 or (call.overlapped and not alone) for call in self.calls
-        )
+        return any(call.drafted or call.sequences > 1 or (call.sharing and not alone) for call in self.calls)
 
     def decode_evidence(self) -> list[Evidence]:
         evidence = []

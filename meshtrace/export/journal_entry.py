@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from datetime import datetime, timezone
 from typing import Any
 
 from meshtrace.export.measurements import server_of
+from meshtrace.records.conditions import ModelRun
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import ModelCall, Span
 from meshtrace.records.verdict import Assessment, Diagnosis, FinishedRequest
@@ -32,9 +32,6 @@ _CALL_FIELDS = (
 def entry(report: FinishedRequest, service: str, bundle: str | None) -> dict[str, Any]:
     assessment = report.assessment
     timeline, root = assessment.timeline, assessment.timeline.root
-    critical_ns: dict[int, int] = defaultdict(int)
-    for segment in assessment.path:
-        critical_ns[segment.span] += segment.end_ns - segment.start_ns
     started = datetime.fromtimestamp(timeline.started_unix_ns / NS_PER_S, timezone.utc)
     line = {
         "schema": SCHEMA,
@@ -59,7 +56,7 @@ def entry(report: FinishedRequest, service: str, bundle: str | None) -> dict[str
             for one in assessment.usage
         ],
         "spans": [
-            _span(span, root.start_ns, critical_ns[index], assessment)
+            _span(span, root.start_ns, assessment.critical_ns[index], assessment)
             for index, span in enumerate(timeline.spans)
         ],
     }
@@ -109,7 +106,7 @@ def _span(span: Span, origin_ns: int, critical_ns: int, assessment: Assessment) 
         "error_type": span.error_type,
         "unfinished": span.unfinished or None,
         "size_bytes": span.size_bytes,
-        "call": span.call and _call(span.call, assessment.facts.get(span.call.key)),
+        "call": span.call and _call(span.call, assessment.runs.get(span.call.key, ModelRun()).facts),
     }
     return fields | _present(rare)
 

@@ -5,12 +5,20 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 from meshtrace.records.timeline import Interval, Span
-from meshtrace.records.verdict import Segment
 
 _START = attrgetter("start_ns")
 _END = attrgetter("end_ns")
+
+
+class Segment(NamedTuple):
+    """A stretch of the critical path, and the index of the span that owns it."""
+
+    span: int
+    start_ns: int
+    end_ns: int
 
 
 class _Run:
@@ -46,6 +54,13 @@ def critical_path(spans: Sequence[Span]) -> tuple[Segment, ...]:
         else:
             path.append(segment)
     return tuple(sorted(path, key=_START))
+
+
+def critical_times_ns(spans: Sequence[Span]) -> tuple[int, ...]:
+    owned_ns = [0] * len(spans)
+    for index, start_ns, end_ns in critical_path(spans):
+        owned_ns[index] += end_ns - start_ns
+    return tuple(owned_ns)
 
 
 def active_intervals(span: Span) -> Iterator[Interval]:

@@ -29,6 +29,10 @@ _FIGURES = re.compile(
 _ERROR = re.compile(rb'\{\s*"(?:error":\s*["{]|object":\s*"error"|type":\s*"error")')
 
 
+def holds_a_token(data: bytes) -> bool:
+    return bool(_TOKEN.search(data))
+
+
 class Frames:
     def __init__(self, route: Route, content_type: str) -> None:
         self._route = route

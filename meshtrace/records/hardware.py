@@ -65,7 +65,8 @@ class EngineLoad:
     running: float | None = None
     waiting: float | None = None
     kv_used_share: float | None = None
-    preemptions: float | None = None
+    preemptions: float | None = None  # This and the next are running totals.
+    prompt_tokens: float | None = None  # Evaluated, for all callers.
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,13 @@ class ModelFacts:
     architecture: str | None = None
     trained_tokens: int | None = None
     bits_per_weight: float | None = None
+    layers: int | None = None
+    experts: int | None = None
+    experts_used: int | None = None  # For each token.
+    expert_bytes: int | None = None  # Of all the routed experts together.
+    state_bytes: int | None = None  # The recurrent state of one sequence.
+    cache_block_tokens: int | None = None  # The prefix cache keeps whole blocks only.
+    threads: int | None = None  # That the engine computes with, where it was told.
 
     def kv_bytes(self, tokens: float) -> float:
         return sum(group.bytes_per_token * min(tokens, group.window_tokens or tokens) for group in self.kv)

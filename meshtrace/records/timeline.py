@@ -22,7 +22,7 @@ Phase = Literal[
 ]
 Outcome = Literal["accepted", "rejected", "error", "timeout", "cancelled"]
 SpanKind = Literal["request", "marker", "tool", "model_call", "stage", "download"]
-Split = Literal["engine", "arrival", "markers", "none"]
+Split = Literal["engine", "arrival", "estimated", "markers", "none"]
 Interval = tuple[int, int]
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
@@ -43,6 +43,28 @@ class PromptReuse:
 
 
 @dataclass(frozen=True, slots=True)
+class Rhythm:
+    """The pace at which a stream's tokens came."""
+
+    usual_gap_s: float  # The median.
+    long_gaps: tuple[Interval, ...] = ()  # The longest few of those far above it, in order.
+    more_long_gaps_s: float = 0  # By how much the others exceeded the median, summed.
+
+
+@dataclass(frozen=True, slots=True)
+class Sharing:
+    """What this process's other calls did at the same engine meanwhile."""
+
+    decoding: float = 0  # How many decoded during this call's decode, on average.
+    unplaced: float = 0  # How many more were at the engine then, either decoding or waiting.
+    prompts: tuple[Interval, ...] = ()  # When their prompts were evaluated, in order.
+    prompt_count: int = 0
+    prompt_tokens: int = 0
+    unplaced_prompt_tokens: int = 0  # Of calls that arrived meanwhile, and whose prefill was not seen.
+    fastest_step_s: float | None = None  # Among those that decoded beside it.
+
+
+@dataclass(frozen=True, slots=True)
 class ModelCall:
     engine: str
     operation: str
@@ -52,20 +74,23 @@ class ModelCall:
     input_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
-    decode_steps: int | None = None
+    reasoning_tokens: int | None = None  # A part of the output tokens.
+    decode_steps: int | None = None  # Passes through the model after prefill. They need not be tokens.
     decode_s: float | None = None  # The time that those steps took the engine.
     sampling_s: float | None = None  # The part of it that went to constrained sampling.
     first_token_s: float | None = None
     finish_reason: str | None = None
     sequences: int = 1
     callers_ahead: int = 0  # This process's calls in flight at the engine when this one began.
-    overlapped: bool = False  # Other calls were at the engine during its decode.
+    queue_reported: bool = False  # The wait is the engine's own figure, not what its timings leave over.
     drafted: bool = False  # Speculative decoding: a step yields several tokens.
     prompt_words: int | None = None
     context_tokens: int | None = None
     reuse: PromptReuse | None = None
     reloaded_by: Literal["options", "rival"] | None = None
     protocol: str | None = None  # Of a call on the wire.
+    rhythm: Rhythm | None = None
+    sharing: Sharing | None = None
 
     @property
     def provider(self) -> str:
@@ -91,9 +116,10 @@ class Span:
     unfinished: bool = False  # Still running when the request ended.
     outcome: Outcome = "accepted"
     error_type: str | None = None
-    fingerprint: int | None = None  # Equal for tool calls with the same arguments and result.
+    repeated: bool = False  # An earlier call of this tool had the same arguments and the same result.
     size_bytes: int | None = None  # Of a download.
     call: ModelCall | None = None
+    unlisted_pauses_ns: int = 0  # A stored span may have only the sum of its pauses.
 
     @property
     def duration_s(self) -> float:
@@ -101,7 +127,7 @@ class Span:
 
     @property
     def paused_s(self) -> float:
-        return sum(end_ns - start_ns for start_ns, end_ns in self.pauses) / NS_PER_S
+        return (sum(end - start for start, end in self.pauses) + self.unlisted_pauses_ns) / NS_PER_S
 
     @property
     def generates(self) -> bool:

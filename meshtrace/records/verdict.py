@@ -6,11 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from meshtrace.records.model import ModelFacts
+from meshtrace.records.conditions import ModelRuns
 from meshtrace.records.timeline import Phase, Timeline
 
 Domain = Literal["hbm", "pcie", "dram", "network", "none", "unknown"]
-WarningName = Literal["prompt_truncated", "output_capped", "pcie_link_degraded", "hbm_nearly_full"]
+WarningName = Literal[
+    "prompt_truncated",
+    "output_capped",
+    "pcie_link_degraded",
+    "hbm_nearly_full",
+    "gpu_unused",
+    "slower_than_usual",
+]
 Provenance = Literal["measured", "derived", "spec"]
 
 
@@ -20,6 +27,30 @@ class Evidence:
     value: float
     unit: str  # UCUM, as OpenTelemetry spells it.
     source: Provenance
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Some of a request's seconds, and their cause."""
+
+    phase: Phase
+    domain: Domain
+    cause: str
+    seconds: float
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    """A change, and the seconds by which it would have shortened the request."""
+
+    id: str
+    text: str
+    saves_s: float | None = None
+    low_s: float | None = None
+    high_s: float | None = None
+    # "measured": time that was seen, and would go. "baseline": from earlier calls. "none": no estimate.
+    basis: Literal["measured", "baseline", "modelled", "none"] = "none"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,15 +64,8 @@ class Diagnosis:
     evidence: tuple[Evidence, ...] = ()
     levers: tuple[str, ...] = ()
     warnings: tuple[WarningName, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Segment:
-    """A stretch of the critical path, and the index of the span that owns it."""
-
-    span: int
-    start_ns: int
-    end_ns: int
+    breakdown: tuple[Part, ...] = ()  # The largest first. They sum to the request's wall time.
+    actions: tuple[Action, ...] = ()  # The best first. `levers` has their texts.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +82,11 @@ class Usage:
 @dataclass(frozen=True, slots=True)
 class Assessment:
     timeline: Timeline
-    path: tuple[Segment, ...]
+    critical_ns: tuple[int, ...]  # Each span's own time on the critical path.
     phases_ns: Mapping[Phase, int]
     diagnosis: Diagnosis
     usage: tuple[Usage, ...] = ()
-    facts: Mapping[tuple[str, str], ModelFacts] = field(default_factory=dict)
+    runs: ModelRuns = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 from meshtrace import faults, gil, limits
 from meshtrace.calls.exchange import AnalysedCall
@@ -21,6 +22,7 @@ from meshtrace.tracing.identifiers import Identifiers
 from meshtrace.tracing.spans import LiveRequest, LiveSpan
 from meshtrace.units import NS_PER_S
 
+_END = attrgetter("end_ns")
 _AGENT_PHASES = ("tool", "prefill", "decode", "model_unsplit")
 
 
@@ -51,6 +53,9 @@ class _Builder:
         self._indexes: dict[int, int] = {}
         self._declared: dict[tuple[str, str], ModelFacts] = {}
         self._calls: list[AnalysedCall] = []
+        self._first_ends_ns: dict[tuple[str, int | None], int] = {}  # Of tool calls that were alike.
+        for live in sorted((one for one in self._lives if one.fingerprint is not None), key=_END):
+            self._first_ends_ns.setdefault((live.name, live.fingerprint), live.end_ns)
         self._split_by_children = {
             id(live.parent)
             for live in self._lives
@@ -112,7 +117,7 @@ class _Builder:
             outcome="cancelled" if unfinished else live.outcome,
             error_type=live.error_type,
             unfinished=unfinished and (not isinstance(live, WireCall) or live.unfinished),
-            fingerprint=live.fingerprint,
+            repeated=live.start_ns >= self._first_ends_ns.get((live.name, live.fingerprint), math.inf),
             size_bytes=live.size_bytes,
         )
         analysed = None
@@ -217,6 +222,7 @@ def _analyse_local(live: LocalCall, end_ns: int, marked: bool) -> AnalysedCall:
         finish_reason=live.finish_reason,
         sequences=live.sequences,
         drafted=(tokens or 0) > live.steps,
+        rhythm=live.rhythm(),
     )
     return AnalysedCall(call, layout, live.outcome, live.error_type)
 

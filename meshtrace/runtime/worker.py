@@ -7,13 +7,12 @@ import time
 from collections.abc import Sequence
 
 from meshtrace import faults, gil, limits
-from meshtrace.calls.analysis import analyse
-from meshtrace.calls.history import CallHistory
 from meshtrace.diagnosis import assess
 from meshtrace.discovery.service import Discovery
 from meshtrace.export.metrics import Metrics
 from meshtrace.export.sink import Sink, Subscriber
 from meshtrace.records.verdict import FinishedRequest
+from meshtrace.runtime.call_analyser import CallAnalyser
 from meshtrace.runtime.request_history import RequestHistory
 from meshtrace.runtime.timeline_builder import build
 from meshtrace.tracing import context
@@ -41,7 +40,7 @@ class Worker:
         self._metrics = metrics
         self._sinks = sinks
         self._subscribers = subscribers
-        self._calls = CallHistory()
+        self._calls = CallAnalyser(discovery)
         self._requests = RequestHistory()
         self._stopped = False
         self._ticked_at = time.monotonic()
@@ -98,18 +97,10 @@ class Worker:
         earliest_ns = min(request.start_ns for request in concerned)
         self._discovery.catch_up(earliest_ns, max(one.end_ns for one in requests), endpoints, urgent=urgent)
 
-    def _analyse(self, call: WireCall) -> None:
-        if call.end_ns and not call.taken:
-            gil.give_way()
-            child_ns = self._discovery.newest_child_ns(call.endpoint, call.start_ns, call.end_ns)
-            call.analysed = analyse(call.take_exchange(), self._calls, child_ns)
-
     def _report(self, request: LiveRequest) -> FinishedRequest | None:
         discovery = self._discovery
         try:
-            for span in request.spans:
-                if isinstance(span, WireCall):
-                    self._analyse(span)
+            self._calls.analyse_calls_of(request)
             built = build(request, self._requests, self._recorder.identifiers)
             if built is None:
                 return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from time import monotonic_ns
 from typing import Any
@@ -12,22 +13,28 @@ from opentelemetry.context import Context
 from meshtrace import faults, limits
 from meshtrace.calls.exchange import AnalysedCall, Exchange
 from meshtrace.calls.response import Response
+from meshtrace.calls.rhythm import RhythmTracker
 from meshtrace.protocols.body import RawMessage
+from meshtrace.protocols.frames import holds_a_token
 from meshtrace.protocols.routes import Route
 from meshtrace.records.model import ModelFacts
-from meshtrace.records.timeline import EMBEDDINGS, PULL
+from meshtrace.records.timeline import EMBEDDINGS, PULL, Rhythm
 from meshtrace.tracing.spans import LiveSpan
 
 # A reply waits unparsed for the worker up to this size. Beyond it, the reader's thread digests it.
 _UNREAD_BYTES = 256 * 2**10
 _REMEMBERED_ENDS = 512
+_FIRST_READS = 8  # A stream opens with a few frames that hold no token.
+_UNFOLDED_TOKENS = 1024
 
 
 class Traffic:
     """This process's generating calls to one engine."""
 
     def __init__(self) -> None:
-        self.in_flight: set[int] = set()
+        self.in_flight: dict[int, WireCall] = {}
+        # For the worker, which may need them before their own requests end.
+        self.ended: deque[weakref.ref[WireCall]] = deque(maxlen=_REMEMBERED_ENDS)
         self.ends_ns: deque[int] = deque(maxlen=_REMEMBERED_ENDS)
 
 
@@ -51,12 +58,29 @@ class LocalCall(LiveCall):
         super().__init__("model_call", "model_unsplit", model, parent, outer)
         self.engine = engine
         self.facts = facts
+        self._tokens_ns: list[int] = []
+        self._rhythm = RhythmTracker()
 
     def token(self) -> None:
         if not self.end_ns:
             self.last_token_ns = monotonic_ns()
             self.first_token_ns = self.first_token_ns or self.last_token_ns
             self.steps += 1
+            self._tokens_ns.append(self.last_token_ns)
+            if len(self._tokens_ns) > _UNFOLDED_TOKENS:
+                self._fold()
+
+    def rhythm(self) -> Rhythm | None:
+        """None for a generator, whose consumer sets the pace too."""
+        self._fold()
+        return (
+            None if self.pauses or self.held else self._rhythm.rhythm(self.first_token_ns, self.last_token_ns)
+        )
+
+    @faults.guarded
+    def _fold(self) -> None:
+        tokens_ns, self._tokens_ns = self._tokens_ns, self._tokens_ns[-1:]
+        self._rhythm.add(tokens_ns[:-1], tokens_ns[1:])
 
     def on_yield(self, item: object) -> None:
         if not self.held:
@@ -73,7 +97,7 @@ class WireCall(LiveCall):
     unfinished = False
     taken = False  # The worker has had its exchange.
     analysed: AnalysedCall | None = None
-    callers_behind = 0
+    body_bytes = 0
 
     def __init__(
         self, route: Route, endpoint: str, traffic: Traffic, parent: LiveSpan, outer: Context
@@ -91,13 +115,14 @@ class WireCall(LiveCall):
         self._digesting = threading.Lock()
         self.request.open_calls[id(self)] = self
         if route.operation not in (EMBEDDINGS, PULL):
-            traffic.in_flight.add(id(self))
+            traffic.in_flight[id(self)] = self
 
     @faults.guarded
     def sent(self, data: object) -> None:
         so_far = self.request_body or b""
         if isinstance(data, bytes | bytearray) and len(so_far) + len(data) <= limits.REQUEST_BODY_BYTES:
             self.request_body = so_far + data
+            self.body_bytes = len(self.request_body)
 
     def responded(self, status: int, content_type: str, encoding: str, raw: RawMessage | None = None) -> None:
         """`raw` is for a tap that sees the socket's own bytes."""
@@ -135,12 +160,19 @@ class WireCall(LiveCall):
             self.received(b"")
         # The call ends with its last read, however much later the stream is closed or collected.
         end_ns = self._reads[-2] if self._reads else self._digested_ns
-        if id(self) in self.traffic.in_flight:
-            self.traffic.in_flight.discard(id(self))
+        if self.traffic.in_flight.pop(id(self), None):
+            self.traffic.ended.append(weakref.ref(self))
             self.traffic.ends_ns.append(end_ns)
-        self.callers_behind = len(self.traffic.in_flight)
         self.request.held_bytes += self._unread_bytes + len(self.request_body or b"")
         super().finish(error, end_ns)
+
+    def first_token_ns(self) -> int | None:
+        """For the worker, while the call is still in flight."""
+        reads, response = self._reads[: 3 * _FIRST_READS], self.response
+        if response and response.frames and response.frames.first_token_ns:
+            return response.frames.first_token_ns
+        arrivals = zip(reads[1::3], reads[2::3], strict=False)
+        return next((at_ns for at_ns, data in arrivals if holds_a_token(data)), None)
 
     def take_exchange(self) -> Exchange:
         """For the worker, once the call has ended. The call lets go of its bytes."""
@@ -159,7 +191,6 @@ class WireCall(LiveCall):
             self.outcome,
             self.error_type,
             self.callers_ahead,
-            self.callers_behind,
             [end_ns for end_ns in self.traffic.ends_ns.copy() if self.start_ns < end_ns < self.end_ns],
         )
 

@@ -8,8 +8,8 @@ def judged(*spans, **fields):
     return diagnose(Timeline((root, *spans), **fields), {}, {})
 
 
-def tool(name, start_s, end_s, fingerprint=None):
-    return Span(name, "tool", "tool", start_s * S, end_s * S, 0, fingerprint=fingerprint)
+def tool(name, start_s, end_s, repeated=False):
+    return Span(name, "tool", "tool", start_s * S, end_s * S, 0, repeated=repeated)
 
 
 def test_the_slowest_tool_is_named():
@@ -19,14 +19,9 @@ def test_the_slowest_tool_is_named():
 
 
 def test_the_same_call_again_is_redundant():
-    found = judged(*(tool("rates", at, at + 1, fingerprint=7) for at in range(3)))
+    found = judged(*(tool("rates", at, at + 1, repeated=at > 0) for at in range(3)))
     assert found.cause == "redundant_calls"
     assert "saves 2 s" in found.levers[0]
-
-
-def test_other_arguments_or_calls_at_once_are_not_redundant():
-    assert judged(*(tool("rates", at, at + 1, fingerprint=at) for at in range(3))).cause == "slow_tool"
-    assert judged(*(tool("rates", 0, 1, fingerprint=7) for _ in range(3))).cause == "slow_tool"
 
 
 def test_overload_names_what_binds_the_requests_ahead():

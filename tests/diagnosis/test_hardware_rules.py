@@ -2,7 +2,7 @@ import pytest
 
 from meshtrace.records.hardware import Ceilings, EngineLoad
 from meshtrace.records.model import KvLayers, ModelFacts
-from meshtrace.records.timeline import PromptReuse
+from meshtrace.records.timeline import PromptReuse, Sharing
 from tests.support.nvml_stand_in import GIB, NOT_SUPPORTED
 from tests.support.scenes import PID, Host, judge, verdict
 
@@ -105,7 +105,7 @@ def test_a_neighbour_on_the_same_gpu_is_not_blamed_on_the_kernels(driver):
 def test_a_batch_is_not_blamed_on_the_kernels(driver, slots, cause):
     working(driver)
     facts = ModelFacts(MODEL.step_bytes, slots=slots)
-    assert judge("decode", 3, facts, steps_per_s=11, overlapped=True).cause == cause
+    assert judge("decode", 3, facts, steps_per_s=11, sharing=Sharing(unplaced=1)).cause == cause
 
 
 def test_layers_on_the_cpu_are_partial_offload_in_dram(driver):

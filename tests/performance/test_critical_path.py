@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshtrace.diagnosis import assess
+from meshtrace.performance.critical_path import critical_path
 from meshtrace.records.timeline import PHASES, Span, Timeline
 
 times = st.integers(-5, 105)
@@ -28,8 +29,11 @@ def timelines(draw):
 def test_the_phases_sum_to_wall_time_for_any_tree(timeline):
     assessment = assess(timeline, {}, {})
     assert sum(assessment.phases_ns.values()) == timeline.root.end_ns
-    assert all(before.end_ns == after.start_ns for before, after in pairwise(assessment.path))
-    for segment in assessment.path:
+    assert all(
+        before.end_ns == after.start_ns
+        for before, after in pairwise(critical_path(assessment.timeline.spans))
+    )
+    for segment in critical_path(assessment.timeline.spans):
         owner = timeline.spans[segment.span]
         assert owner.start_ns <= segment.start_ns < segment.end_ns <= owner.end_ns
         assert not any(start < segment.end_ns and segment.start_ns < end for start, end in owner.pauses)

@@ -14,15 +14,9 @@ _NOT_THE_MODEL = "A faster model or GPU will not shorten it"
 
 def redundant_calls(case: Case) -> Finding | None:
     """Calls that began after the same call, with the same arguments, had given the same result."""
-    first_end_ns: dict[tuple[str, int | None], int] = {}
-    for span in case.spans:
-        if span.fingerprint is not None:
-            key = (span.name, span.fingerprint)
-            first_end_ns[key] = min(span.end_ns, first_end_ns.get(key, span.end_ns))
-
     repeats_s: dict[str, list[float]] = defaultdict(list)
     for span, owned_s in case.binding_spans():
-        if span.start_ns >= first_end_ns.get((span.name, span.fingerprint), span.end_ns):
+        if span.repeated:
             repeats_s[span.name].append(owned_s)
     wasted_s = sum(map(sum, repeats_s.values()))
     if not repeats_s or wasted_s < thresholds.REPEATED_TOOL_SHARE * case.phase_s:

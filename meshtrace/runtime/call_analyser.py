@@ -1,0 +1,75 @@
+"""Analyses a request's calls on the wire, each in the light of the others at the same engine."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from operator import attrgetter
+from time import monotonic_ns
+from weakref import WeakKeyDictionary
+
+from meshtrace import gil
+from meshtrace.calls.analysis import analyse
+from meshtrace.calls.history import CallHistory
+from meshtrace.calls.sharing import BYTES_PER_TOKEN, Peer, sharing
+from meshtrace.discovery.service import Discovery
+from meshtrace.records.timeline import EMBEDDINGS, PULL
+from meshtrace.tracing.calls import Traffic, WireCall
+from meshtrace.tracing.spans import LiveRequest
+
+_REMEMBERED_PEERS = 512
+_MOST_PEERS = 128  # Of those that have ended, and of those in flight. The engine's metrics count all.
+
+
+class CallAnalyser:
+    def __init__(self, discovery: Discovery) -> None:
+        self._discovery = discovery
+        self._history = CallHistory()
+        self._peers: WeakKeyDictionary[Traffic, deque[Peer]] = WeakKeyDictionary()
+
+    def analyse_calls_of(self, request: LiveRequest) -> None:
+        calls = [span for span in request.spans if isinstance(span, WireCall) and span.end_ns]
+        ended = (call for traffic in {call.traffic for call in calls} for call in _take_ended(traffic))
+        # In the order of their ends, which is the order in which the engine's caches saw them.
+        for call in sorted({*calls, *ended}, key=attrgetter("end_ns")):
+            if not call.taken:
+                gil.give_way()
+                self._analyse(call)
+        for call in calls:
+            if (analysed := call.analysed) and analysed.call.operation not in (EMBEDDINGS, PULL):
+                own = analysed.as_peer(call.start_ns, call.end_ns, call.body_bytes)
+                if found := sharing(own, self._others(own, call.traffic)):
+                    call.analysed = replace(analysed, call=replace(analysed.call, sharing=found))
+
+    def _analyse(self, call: WireCall) -> None:
+        child_ns = self._discovery.newest_child_ns(call.endpoint, call.start_ns, call.end_ns)
+        analysed = call.analysed = analyse(call.take_exchange(), self._history, child_ns)
+        if analysed and analysed.call.operation not in (EMBEDDINGS, PULL) and not analysed.error_type:
+            peers = self._peers.setdefault(call.traffic, deque(maxlen=_REMEMBERED_PEERS))
+            peers.append(analysed.as_peer(call.start_ns, call.end_ns, call.body_bytes))
+
+    def _others(self, own: Peer, traffic: Traffic) -> Iterator[Peer]:
+        found = 0
+        for peer in reversed(self._peers.get(traffic, ())):
+            if peer.end_ns < own.start_ns or found >= _MOST_PEERS:
+                break
+            if peer.start_ns < own.end_ns and peer != own:
+                found += 1
+                yield peer
+        now_ns = monotonic_ns()
+        just_ended = (call for ended in traffic.ended.copy() if (call := ended()))
+        for call in islice((*traffic.in_flight.copy().values(), *just_ended), _MOST_PEERS):
+            if call.start_ns < own.end_ns and not call.taken:
+                end_ns, tokens = call.end_ns or now_ns, call.body_bytes // BYTES_PER_TOKEN
+                first_ns = None if call.end_ns else call.first_token_ns()
+                stages = ((call.start_ns, first_ns), (first_ns, end_ns)) if first_ns else (None, None)
+                yield Peer(call.start_ns, end_ns, tokens, *stages)
+
+
+def _take_ended(traffic: Traffic) -> Iterator[WireCall]:
+    for _ in range(len(traffic.ended)):
+        call = traffic.ended.popleft()()
+        if call and call.end_ns:  # One that is ending at this moment is analysed with its own request.
+            yield call
