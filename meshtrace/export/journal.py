@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from meshtrace import faults, gil
-from meshtrace.export.journal_entry import entry
 from meshtrace.export.sink import Sink
+from meshtrace.records import journal
 from meshtrace.records.verdict import FinishedRequest
 
 if sys.platform != "win32":
@@ -53,7 +53,8 @@ class Journal(Sink):
 
     def _line(self, report: FinishedRequest) -> bytes:
         gil.give_way()
-        return json.dumps(entry(report, self._service, self._bundle), separators=(",", ":")).encode() + b"\n"
+        entry = journal.Entry(report.assessment, self._service, self._bundle, f"{report.trace_id:032x}")
+        return json.dumps(journal.to_json(entry), separators=(",", ":")).encode() + b"\n"
 
     def _open_locked(self) -> int:
         while True:

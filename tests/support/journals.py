@@ -3,10 +3,9 @@
 import json
 
 from meshtrace.diagnosis import assess
-from meshtrace.export import journal_entry
+from meshtrace.records import journal
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import ModelCall, Span, Timeline
-from meshtrace.records.verdict import FinishedRequest
 
 S = 1_000_000_000
 NOON_NS = 1_798_200_000 * S  # 2026-12-25T12:00:00Z
@@ -40,8 +39,7 @@ def request(*steps, name="answer", outcome="accepted", at_s=0, bundle=None, trac
         tuple(spans), NOON_NS + round(at_s * S), spans[0].end_ns if outcome == "accepted" else None
     )
     return (
-        journal_entry.entry(FinishedRequest(assess(timeline, {}, facts), trace_id, False, ()), "test", bundle)
-        | more
+        journal.to_json(journal.Entry(assess(timeline, {}, facts), "test", bundle, f"{trace_id:032x}")) | more
     )
 
 

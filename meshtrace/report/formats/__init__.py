@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from meshtrace.errors import InputError
-from meshtrace.export.journal_entry import SCHEMA
+from meshtrace.records.journal import SCHEMA
 from meshtrace.report import SHAPE_ERRORS, Entry, files
 from meshtrace.report.formats.latencies import Latencies
 from meshtrace.report.formats.ollama_replies import OllamaReplies
