@@ -38,6 +38,7 @@ class Engine:
     # What a user types to change each thing.
     settings: ClassVar[Mapping[Setting, str]] = {}
     # The series on its /metrics page, each with the field of EngineLoad that it gives.
+    # A name may end in one {label="value"}, as in PromQL.
     load_series: ClassVar[Mapping[str, str]] = {}
 
     batches = False  # With default settings, it decodes several calls in one step.

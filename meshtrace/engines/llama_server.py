@@ -36,6 +36,10 @@ class LlamaServer(Engine):
         "llamacpp:requests_processing": "running",
         "llamacpp:requests_deferred": "waiting",
         "llamacpp:kv_cache_usage_ratio": "kv_used_share",
+        "llamacpp:prompt_tokens_total": "prompt_tokens",
+        "llamacpp:prompt_seconds_total": "prefill_s",
+        "llamacpp:tokens_predicted_seconds_total": "decode_s",
+        "llamacpp:tokens_predicted_total": "output_tokens",
     }
     batches = offloads_to_cpu = True
 

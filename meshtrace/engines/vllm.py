@@ -36,6 +36,17 @@ class Vllm(Engine):
         "vllm:kv_cache_usage_perc": "kv_used_share",  # A share from 0 to 1, despite its name.
         "vllm:gpu_cache_usage_perc": "kv_used_share",
         "vllm:num_preemptions_total": "preemptions",
+        'vllm:prompt_tokens_by_source_total{source="local_compute"}': "prompt_tokens",
+        "vllm:prefix_cache_queries_total": "cache_queried_tokens",
+        "vllm:prefix_cache_hits_total": "cache_hit_tokens",
+        "vllm:spec_decode_num_drafts_total": "drafts",
+        "vllm:spec_decode_num_accepted_tokens_total": "accepted_draft_tokens",
+        "vllm:request_prefill_time_seconds_count": "finished",
+        "vllm:request_queue_time_seconds_sum": "queue_s",
+        "vllm:request_prefill_time_seconds_sum": "prefill_s",
+        "vllm:request_decode_time_seconds_sum": "decode_s",
+        "vllm:request_prompt_tokens_sum": "input_tokens",
+        "vllm:request_generation_tokens_sum": "output_tokens",
     }
     batches = tensor_parallel = claims_memory_at_start = may_be_anonymous = True
 

@@ -65,8 +65,20 @@ class EngineLoad:
     running: float | None = None
     waiting: float | None = None
     kv_used_share: float | None = None
-    preemptions: float | None = None  # This and the next are running totals.
-    prompt_tokens: float | None = None  # Evaluated, for all callers.
+    # The rest are running totals, for all callers.
+    preemptions: float | None = None
+    prompt_tokens: float | None = None  # Evaluated, so without those that were cached.
+    cache_queried_tokens: float | None = None
+    cache_hit_tokens: float | None = None
+    drafts: float | None = None  # One for each step of a sequence that checked drafted tokens.
+    accepted_draft_tokens: float | None = None
+    # These grow when a sequence ends.
+    finished: float | None = None
+    queue_s: float | None = None
+    prefill_s: float | None = None
+    decode_s: float | None = None
+    input_tokens: float | None = None
+    output_tokens: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

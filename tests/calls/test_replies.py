@@ -99,7 +99,9 @@ def test_vllm_s_metrics_on_the_usage_chunk():
 
 
 def test_engines_own_metrics():
-    assert parse_load((REPLIES / "llama-metrics.txt").read_text()) == EngineLoad(running=0, waiting=0)
+    assert parse_load((REPLIES / "llama-metrics.txt").read_text()) == EngineLoad(
+        running=0, waiting=0, prompt_tokens=51, prefill_s=0.49, decode_s=1.11, output_tokens=64
+    )
     page = """
 vllm:num_requests_running{engine="0",model_name="m"} 3.0
 vllm:num_requests_running{engine="1",model_name="m"} 4.0
