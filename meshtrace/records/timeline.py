@@ -120,6 +120,7 @@ class Span:
     size_bytes: int | None = None  # Of a download.
     call: ModelCall | None = None
     unlisted_pauses_ns: int = 0  # A stored span may have only the sum of its pauses.
+    cpu_ns: int | None = None  # The CPU time of its thread meanwhile, where it began and ended on one.
 
     @property
     def duration_s(self) -> float:
