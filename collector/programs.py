@@ -12,6 +12,9 @@ CACHE = Path(os.environ.get("MESHTRACE_DEV_CACHE") or Path.home() / ".cache" / "
 _BUILDER = "go.opentelemetry.io/collector/cmd/builder@v0.165.0"
 _JAEGER = "github.com/jaegertracing/jaeger@v1.75.0"
 _ALERTMANAGER = "github.com/prometheus/alertmanager@v0.28.1"
+# Less for the compiler to do: no inlining and no debugging data. The Collector's builder always trims paths,
+# and only builds with the same flags share compiled packages.
+_GO_FLAGS = "-trimpath '-gcflags=all=-l -dwarf=false' '-ldflags=-s -w'"
 
 
 def packaged(name):
@@ -71,10 +74,16 @@ def _built(name, recipe, build):
 
 
 def _go(*arguments, cwd):
-    env = os.environ | {"CGO_ENABLED": "0"}
+    own_flags = subprocess.check_output(["go", "env", "GOFLAGS"], text=True).strip()
+    env = os.environ | {"CGO_ENABLED": "0", "GOFLAGS": f"{_GO_FLAGS} {own_flags}"}
     return subprocess.run(["go", *arguments], cwd=cwd, env=env, check=True, stdout=subprocess.PIPE).stdout
 
 
 def _need(tool, name):
     if not shutil.which(tool):
         raise SystemExit(f"With no Docker engine, {name} needs `{tool}` on PATH.")
+
+
+if __name__ == "__main__":  # Builds ahead of the first use.
+    for program in (collector, jaeger, alertmanager):
+        print(program())
