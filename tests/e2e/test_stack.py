@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -49,6 +50,18 @@ class Stack(NativeStack):
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
 
+    def hurry(self):
+        """Shortens only the waits. test_alert_rules has the real ones, in simulated time."""
+        for name, settings in {
+            "prometheus.yaml": "scrape_interval|evaluation_interval",
+            "rules.yaml": "for",
+            "alertmanager.yaml": "group_wait|group_interval",
+        }.items():
+            path = self.folder / name
+            text, count = re.subn(rf"(?m)^( +(?:{settings})): \w+$", r"\1: 2s", path.read_text())
+            assert count
+            path.write_text(text)
+
 
 @pytest.fixture
 def stack(tmp_path, monkeypatch):
@@ -65,6 +78,7 @@ def test_from_a_slow_request_to_an_alert_that_names_the_cause_and_resolves(stack
         '# webhook_configs: [{url: "http://HOST/alerts"}]',
         f'webhook_configs: [{{url: "{engine.url}"}}]',
     )
+    stack.hurry()
     stack.start()
 
     def notified(status):
@@ -83,7 +97,7 @@ def test_from_a_slow_request_to_an_alert_that_names_the_cause_and_resolves(stack
     meshtrace.init("advisor")
     with ThreadPoolExecutor(12) as crowd:
         list(crowd.map(advisor.answer, [example["QUESTION"]] * 12))
-    alert = until(lambda: notified("firing"), 300, 1)
+    alert = until(lambda: notified("firing"), 300, 0.5)
     assert alert["labels"].items() >= {"agent": "answer", "phase": "admission", "cause": "overload"}.items()
     assert (
         alert["annotations"]["summary"]
@@ -93,7 +107,7 @@ def test_from_a_slow_request_to_an_alert_that_names_the_cause_and_resolves(stack
         " s in admission." in alert["annotations"]["description"]
         and "Limit admission" in alert["annotations"]["lever"]
     )
-    assert len(stack.traces(f"?{urlsplit(alert['annotations']['traces_url']).query}")) >= 5
+    until(lambda: len(stack.traces(f"?{urlsplit(alert['annotations']['traces_url']).query}")) >= 5, 60, 0.5)
 
     found = stack.prometheus(
         "query_exemplars", query='meshtrace_phase_duration_seconds_bucket{phase="admission"}'
@@ -101,14 +115,15 @@ def test_from_a_slow_request_to_an_alert_that_names_the_cause_and_resolves(stack
     longest = max(
         (one for series in found for one in series["exemplars"]), key=lambda one: float(one["value"])
     )
-    (opened,) = stack.traces(f"/{longest['labels']['trace_id']}")
+    (opened,) = until(lambda: stack.traces(f"/{longest['labels']['trace_id']}"), 60, 0.5)
     assert {"answer", "admission", "chat smol", "decode"} <= {
         span["operationName"] for span in opened["spans"]
     }
 
+    assert not notified("resolved")
     for _ in range(30):  # One caller at a time.
         advisor.answer("What is inflation?")
-    assert until(lambda: notified("resolved"), 180, 1)
+    assert until(lambda: notified("resolved"), 180, 0.5)
 
 
 def test_what_a_killed_collector_had_accepted_arrives_and_the_counters_end_right(stack):
@@ -178,6 +193,7 @@ def test_the_overlay_requires_tls_and_the_token(stack, shell, tmp_path):
 def test_every_query_returns_data_by_both_routes(stack):
     port = free_port()
     stack.edit("targets.yaml", "\n[]", f'\n[{{targets: ["127.0.0.1:{port}"]}}]')
+    stack.hurry()
     stack.start()
     routes = {
         "scraped": {"MESHTRACE_PROMETHEUS_PORT": str(port), "OTEL_METRICS_EXPORTER": "none"},
@@ -202,11 +218,13 @@ def test_every_query_returns_data_by_both_routes(stack):
             running.callback(app.wait)
             running.callback(app.kill)
         with contextlib.suppress(AssertionError):
-            until(lambda: not any(any(without_data(service)) for service in routes), 180, 5)
+            until(lambda: not any(any(without_data(service)) for service in routes), 180, 2)
         assert [query for service in routes for query in without_data(service)] == []
 
         def shapes(service):
             found = stack.query(f'{{service_name="{service}", __name__=~"meshtrace.*|gen_ai.*"}}')
             return {(one["metric"]["__name__"], *sorted(one["metric"])) for one in found}
 
+        with contextlib.suppress(AssertionError):
+            until(lambda: shapes("scraped") == shapes("pushed"), 30, 1)
         assert shapes("scraped") == shapes("pushed")
