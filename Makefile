@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export UV_NATIVE_TLS ?= 1
 
-.PHONY: help demo test lint e2e matrix accuracy gpu-check bench soak fuzz stack generate
+.PHONY: help demo test lint e2e e2e-downloads matrix accuracy gpu-check bench soak fuzz stack generate
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-16s %s\n", $$1, $$2}'
@@ -24,6 +24,9 @@ lint: $(VENV)/has-lint  ## ruff, mypy and the import rules
 
 e2e: $(VENV)/has-e2e  ## Real engines, frameworks and servers; needs root, micromamba and iproute2
 	$(BIN)/pytest --quiet tests/e2e $(ARGS)
+
+e2e-downloads: $(VENV)/has-e2e  ## The engines and the model of the e2e tests, ahead of their first use
+	PYTHONPATH=. $(BIN)/python .ci/download.py
 
 matrix: $(VENV)/has-test  ## The unit tests on the oldest and the newest Python and dependencies
 	PATH="$(abspath $(BIN)):$$PATH" bash .ci/matrix

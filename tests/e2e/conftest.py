@@ -1,31 +1,63 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from meshtrace.hardware import calibration, ceilings
-from meshtrace.records.hardware import Ceilings
 from tests.support import real_engines
 from tests.support.traced import ROOT
 
+# These judge no hardware, so CI runs them side by side. Any other file, and any test that uses a real
+# engine's fixture, gets the machine to itself.
+FILES_THAT_SHARE_THE_MACHINE = {
+    "test_alert_rules.py",
+    "test_cache_shapes.py",
+    "test_frameworks.py",
+    "test_pages.py",
+    "test_released.py",
+    "test_stack.py",
+}
+REAL_ENGINE_FIXTURES = {"ollama", "llama"}
 
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "idle: needs an idle machine, with no other test running")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.timeout(1800))  # A first run downloads and builds.
+            if item.path.name not in FILES_THAT_SHARE_THE_MACHINE or REAL_ENGINE_FIXTURES & {
+                *item.fixturenames
+            }:
+                item.add_marker(pytest.mark.idle)
 
 
 @pytest.fixture(scope="session")
-def measured_ceilings():
-    cores = ceilings.usable_cores()
-    return Ceilings(ceilings.dram_bytes_per_s(cores), cores, ceilings.cache_bytes())
+def calibration_file(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    command = [sys.executable, "-m", "meshtrace", "calibrate", "--force"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"XDG_CACHE_HOME": str(cache)}, check=True)
+    (stored,) = cache.glob("meshtrace/calibration-*.json")
+    return stored
+
+
+@pytest.fixture(scope="session")
+def measured_ceilings(calibration_file):
+    return SimpleNamespace(**json.loads(calibration_file.read_text()))
 
 
 @pytest.fixture(autouse=True)
-def prepared(isolated, measured_ceilings, monkeypatch):
-    calibration.save(measured_ceilings)
+def prepared(isolated, calibration_file, monkeypatch):
+    folder = Path(os.environ["XDG_CACHE_HOME"], "meshtrace")
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(calibration_file, folder)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     # The hub's cache would otherwise move with XDG_CACHE_HOME, which each test has of its own.
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(Path.home() / ".cache" / "huggingface"))
