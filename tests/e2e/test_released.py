@@ -1,11 +1,21 @@
-"""An app and a monitor of different releases, each a real process. It needs the repository's history."""
+"""The slower checks against earlier releases. They need the repository's history."""
 
 import json
 
 import pytest
 
+from tests.released import offers
 from tests.released.release import RECORDINGS, TOKEN, Release
 from tests.support.traced import ROOT, calls
+
+# For each area, a public name to take away, and a line that is then missed.
+REMOVALS = {
+    offers.api: ("MESHTRACE_BUNDLE", "init checks MESHTRACE_BUNDLE"),
+    offers.flags: ("--trace-id", "report --trace-id takes one value"),
+    offers.telemetry: ("meshtrace.paused_s", "span attribute meshtrace.paused_s: number"),
+    offers.json_output: ("slowest_5_percent", "report.agents[].slowest_5_percent"),
+    offers.monitor: ("pcie_tx_bytes_per_s", "readings.samples[].gpus[].pcie_tx_bytes_per_s: number"),
+}
 
 
 @pytest.mark.parametrize("older", ["app", "monitor"])
@@ -19,3 +29,12 @@ def test_an_app_gets_the_readings_of_a_monitor_of_another_release(commit, older,
     readings = {one["name"]: one["value"] for one in entry["readings"]}
     assert (readings["hbm_used"], readings["pcie_rx"]) == pytest.approx((4e10, 1e9), rel=0.05)
     assert calls(entry)[0]["call"]["weight_bytes"] == 4096 * 4096 * 2
+
+
+@pytest.mark.parametrize("area", offers.AREAS, ids=lambda area: area.__name__)
+def test_a_renamed_name_is_missed(area, tmp_path):
+    copy, (name, line) = Release.copy_of_today(tmp_path), REMOVALS[area]
+    for source in copy.tree.rglob("*.py"):
+        if name in (text := source.read_text()):
+            source.write_text(text.replace(name, f"{name}_"))
+    assert line in offers.no_longer_offered(copy, area, RECORDINGS[0])

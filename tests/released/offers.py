@@ -22,15 +22,19 @@ _KEYS_THAT_ARE_DATA = ("processes", "loads", "process_bytes", "process_busy", "w
 _LISTS_THAT_MAY_BE_EMPTY = ("warnings", "levers", "notes", "leaves_out")
 _FIXED_VALUES = re.compile(r"outcome|bundle|service.name|gen_ai.(provider|operation|token).*")
 _PLAN = ["--context", "8k", "--sequences", 2, "--target-tps", 20, "--device", "L4", "--dram", "80GB/s"]
+# What a release said wrongly, and what is said in its place. Any server may speak OpenAI's protocol.
+_CORRECTIONS = {
+    f"journal's call of {model} has the engine openai": f"journal's call of {model} has the engine unknown"
+    for model in ("embedder", "on-any-other")
+}
 
 
-def missing(offered_before, offered_now):
+def no_longer_offered(release, area, recording):
     """A figure that is not known is null, which stands for any type."""
-    return sorted(
-        line
-        for line in set(offered_before) - offered_now
-        if f"{line.rpartition(': ')[0]}: null" not in offered_now
-    )
+    recorded = (recording / "offers" / f"{area.__name__}.txt").read_text().splitlines()
+    offered = area(release, recording)
+    missing = {_CORRECTIONS.get(line, line) for line in recorded} - offered
+    return sorted(line for line in missing if f"{line.rpartition(': ')[0]}: null" not in offered)
 
 
 def api(release, _):

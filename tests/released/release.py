@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -33,6 +34,13 @@ class Release:
         archive = ["git", "archive", commit, "meshtrace", "pyproject.toml"]
         packed = subprocess.run(archive, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
         subprocess.run(["tar", "-x"], cwd=tree, input=packed, check=True)
+        return cls(tree, home)
+
+    @classmethod
+    def copy_of_today(cls, home):
+        tree = home / "copy"
+        shutil.copytree(ROOT / "meshtrace", tree / "meshtrace")
+        shutil.copy(ROOT / "pyproject.toml", tree)
         return cls(tree, home)
 
     def command(self, *arguments, **env):
