@@ -13,6 +13,8 @@ _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 _GRPC_PORT = 4317
 
+Origin = tuple[str, str, int]
+
 
 class SettingError(ValueError):
     def __init__(self, setting: str, accepted: str, value: object = None) -> None:
@@ -34,6 +36,16 @@ class MonitorAddress:
 
 
 @dataclass(frozen=True)
+class EngineKeys:
+    """Each key goes only to the scheme, host and port that it was given for."""
+
+    by_origin: Mapping[Origin, str] = field(default_factory=dict, repr=False)
+
+    def for_url(self, url: str) -> str | None:
+        return self.by_origin.get(origin(url))
+
+
+@dataclass(frozen=True)
 class Settings:
     service_name: str | None = None
     journal: Path | None = None
@@ -45,6 +57,7 @@ class Settings:
     sample_interval_s: float = DEFAULT_SAMPLE_INTERVAL_S
     monitors: tuple[MonitorAddress, ...] = ()
     monitor_token: str | None = field(default=None, repr=False)
+    engine_keys: EngineKeys = field(default_factory=EngineKeys)
     traces: OtlpTarget | None = None
     metrics: OtlpTarget | None = None
 
@@ -65,7 +78,6 @@ def resolve(
     instrument: object = True,
     sample_interval: object = None,
 ) -> Settings:
-    monitors = env.get("MESHTRACE_MONITOR_URL", "").replace(",", " ").split()
     return Settings(
         service_name=_text(*_choose("service_name", service_name, "OTEL_SERVICE_NAME", env)),
         journal=_journal(*_choose("journal", journal, "MESHTRACE_JOURNAL", env)),
@@ -75,8 +87,9 @@ def resolve(
         bundle=_text(*_choose("bundle", bundle, "MESHTRACE_BUNDLE", env)),
         instrument=_integrations(instrument, integrations),
         sample_interval_s=_interval(sample_interval),
-        monitors=tuple(map(_monitor, monitors)),
+        monitors=tuple(map(_monitor, _entries("MESHTRACE_MONITOR_URL", env))),
         monitor_token=monitor_token(env),
+        engine_keys=engine_keys(env),
         traces=_otlp("TRACES", "OTEL_BSP_SCHEDULE_DELAY", 5_000, env),
         metrics=_otlp("METRICS", "OTEL_METRIC_EXPORT_INTERVAL", 60_000, env),
     )
@@ -89,6 +102,22 @@ def monitor_token(env: Mapping[str, str]) -> str | None:
     return token or None
 
 
+def engine_keys(env: Mapping[str, str]) -> EngineKeys:
+    setting, keys = "MESHTRACE_ENGINE_API_KEY", {}
+    for entry in _entries(setting, env):
+        url, _, key = entry.partition("=")
+        if not (key and key.isascii() and key.isprintable() and "://" in url):
+            raise SettingError(setting, "an engine's URL and its key, as in http://host:8000=KEY")
+        keys[origin(http_url(setting, url))] = key
+    return EngineKeys(keys)
+
+
+def origin(url: str) -> Origin:
+    parts = urlsplit(url)
+    host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname or ""
+    return parts.scheme, host, parts.port or (443 if parts.scheme == "https" else 80)
+
+
 def http_url(setting: str, url: str) -> str:
     try:
         parts = urlsplit(url)
@@ -98,6 +127,10 @@ def http_url(setting: str, url: str) -> str:
     if not valid:  # The value is not echoed: it may hold credentials.
         raise SettingError(setting, "a URL such as http://host:port or https://host:port")
     return url.rstrip("/")
+
+
+def _entries(setting: str, env: Mapping[str, str]) -> list[str]:
+    return env.get(setting, "").replace(",", " ").split()
 
 
 def _monitor(entry: str) -> MonitorAddress:

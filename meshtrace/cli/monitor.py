@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
 
     engines = [settings.http_url("--engine", url) for url in arguments.engine]
-    monitor = Monitor(engines, token, settings.DEFAULT_SAMPLE_INTERVAL_S)
+    monitor = Monitor(engines, token, settings.DEFAULT_SAMPLE_INTERVAL_S, settings.engine_keys(os.environ))
     monitor.start()
     try:
         listener = HttpServer(host, port, monitor)

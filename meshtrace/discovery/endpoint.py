@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import monotonic_ns
 from urllib.parse import urlsplit
@@ -11,9 +11,11 @@ from urllib.parse import urlsplit
 import psutil
 
 from meshtrace.discovery import ports
+from meshtrace.discovery.load_reader import Activity, LoadReader, LoadReaders
 from meshtrace.discovery.monitor_client import MonitorClient
 from meshtrace.discovery.snapshot import MonitoredEngine
 from meshtrace.engines import PROGRAMS, UNKNOWN, look_up, named
+from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
 from meshtrace.hardware.host.processes import ProcessSource
 from meshtrace.records.model import ModelFacts
@@ -23,15 +25,29 @@ _TRUSTED_NS = 30 * NS_PER_S  # Another app may have moved a model since, or the 
 _MOST_MODELS = 64
 
 
+def may_have_metrics(engine: Engine) -> bool:
+    return engine is UNKNOWN or bool(engine.load_series)
+
+
 class Endpoint:
-    def __init__(self, endpoint: str, processes: ProcessSource, monitors: Sequence[MonitorClient]) -> None:
+    def __init__(
+        self,
+        endpoint: str,
+        processes: ProcessSource,
+        monitors: Sequence[MonitorClient],
+        loads: LoadReaders | None,
+        activity: Callable[[], Activity],
+        api_key: str | None,
+    ) -> None:
+        self._loads, self._activity, self._api_key = loads, activity, api_key
         self.listener: ports.EnginePort | None = None  # The engine, where it runs on this host.
         self.monitor: MonitorClient | None = None
         self._endpoint = endpoint
+        self.may_have_metrics = False
         self._port = urlsplit(endpoint).port or 0
         self._processes = processes
         self._monitors = monitors
-        self._metadata = Metadata(endpoint)
+        self._metadata = Metadata(endpoint, api_key=api_key)
         self._addresses: set[str] = set()
         self._public = True
         self._located_ns = monotonic_ns()
@@ -42,6 +58,12 @@ class Endpoint:
     @property
     def monitored(self) -> MonitoredEngine | None:
         return self.monitor.engine_at(self._addresses, self._port, self._engine) if self.monitor else None
+
+    @property
+    def engine(self) -> Engine:
+        if self.listener:
+            return PROGRAMS[self.listener.program]
+        return named(monitored.engine) if (monitored := self.monitored) else self._engine
 
     def needs_locating(self) -> bool:
         if self.listener:
@@ -60,9 +82,19 @@ class Endpoint:
         )
         if self.listener:
             self._processes.watch(self._endpoint, self.listener.pid)
+            self.may_have_metrics = True
         if self.listener != previous:
-            self._metadata = Metadata(self._endpoint, self.listener.resolve if self.listener else None)
+            self._metadata = (
+                self.listener.metadata(self._endpoint, self._api_key)
+                if self.listener
+                else Metadata(self._endpoint, api_key=self._api_key)
+            )
             self._asked_ns = {}
+        if self._loads:
+            if not may_have_metrics(self.engine) or (self._public and not here):
+                self._loads.remove(self._endpoint)
+            elif self.listener != previous or not self._loads.get(self._endpoint):
+                self._loads.add(self._endpoint, LoadReader(self._metadata, self._activity))
 
     def claim_lookup(self, model: str, loaded_ns: int) -> bool:
         """Whether the model's facts are stale. A load may have placed it anew."""

@@ -7,11 +7,12 @@ import os
 import re
 import socket
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
+from meshtrace.engines.metadata import Metadata
 from meshtrace.hardware.source import read_text
 
 _LISTEN = "0A"
@@ -25,11 +26,20 @@ class EnginePort:
     address: str
     port: int
     folder: Path
+    command: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def url(self) -> str:
         host = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}.get(self.address, self.address)
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    def metadata(self, url: str, api_key: str | None, variables: Collection[str] = ()) -> Metadata:
+        try:
+            environment = psutil.Process(self.pid).environ()
+        except (psutil.Error, OSError):
+            environment = {}
+        wanted = {name: environment[name] for name in ("OMP_NUM_THREADS", *variables) if name in environment}
+        return Metadata(url, self.resolve, self.command, api_key, wanted)
 
     def resolve(self, path: str) -> Path:
         """A path of the engine's, which may have a container's file system of its own."""
@@ -72,9 +82,9 @@ def all_listeners(programs: Collection[str], *, in_containers: bool = False) -> 
     for process, program in engines.items():
         try:
             if process.parent() not in engines:  # Ollama's runner listens too.
-                folder = _folder(process)
+                folder, command = _folder(process), tuple(process.cmdline())
                 sockets = _sockets(process) or (_sockets_in_container(process) if in_containers else [])
-                listeners += [EnginePort(program, process.pid, *bound, folder) for bound in sockets]
+                listeners += [EnginePort(program, process.pid, *bound, folder, command) for bound in sockets]
         except psutil.Error:
             continue
     return listeners

@@ -7,32 +7,43 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 from meshtrace import faults
-from meshtrace.discovery.endpoint import Endpoint
+from meshtrace.discovery.endpoint import Endpoint, may_have_metrics
+from meshtrace.discovery.load_reader import Activity, LoadReaders
 from meshtrace.discovery.monitor_client import MonitorClient
+from meshtrace.engines import UNKNOWN, identify, named
+from meshtrace.engines.engine import Engine
 from meshtrace.hardware import host_sources
 from meshtrace.hardware.calibration import StoredCeilings
 from meshtrace.hardware.host.processes import ProcessSource
 from meshtrace.hardware.sampler import Sampler
-from meshtrace.records.hardware import Readings
+from meshtrace.records.hardware import EngineLoad, ProcessReading, Readings, Sample
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import IN_PROCESS, ModelCall, Timeline
 from meshtrace.settings import Settings
+from meshtrace.tracing.calls import Traffic, WireCall
+from meshtrace.units import NS_PER_S
 
 _LOOKUP_WAIT_S = 1.0  # The longest that a verdict waits for an engine's or a monitor's answer.
 _SAMPLE_WAIT_S = 0.5
+_LOAD_WAIT_S = 0.15
 _MOST_SITES = 64
 
 
 class Discovery:
     """Only the worker calls it. Whatever may wait for the network runs on a thread of its own."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, traffic: Mapping[str, Traffic]) -> None:
+        self._traffic = traffic
+        self._keys = settings.engine_keys
+        self._loads = LoadReaders()
         self._processes = ProcessSource()
         self._processes.watch(IN_PROCESS, os.getpid(), children=False)
         self._interval_s = settings.sample_interval_s
-        self.sampler = Sampler([self._processes, *host_sources()], self._interval_s)
+        self.sampler = Sampler([self._processes, self._loads, *host_sources()], self._interval_s)
         self.ceilings = StoredCeilings()
         self._monitors = [MonitorClient(address, settings.monitor_token) for address in settings.monitors]
         self._sites: dict[str, Endpoint] = {}
@@ -50,14 +61,23 @@ class Discovery:
 
     def stop(self) -> None:
         self._jobs.put(None)
+        self._loads.stop()
         self.sampler.stop()
 
     def notice(self, endpoints: Iterable[str]) -> None:
         """Starts to look for an engine as soon as it is called, so that its first call has readings."""
         for endpoint in endpoints:
             if endpoint != IN_PROCESS and endpoint not in self._sites and len(self._sites) < _MOST_SITES:
-                site = self._sites[endpoint] = Endpoint(endpoint, self._processes, self._monitors)
+                site = self._sites[endpoint] = Endpoint(
+                    endpoint,
+                    self._processes,
+                    self._monitors,
+                    self._loads if self._interval_s else None,
+                    partial(self._activity, endpoint),
+                    self._keys.for_url(endpoint),
+                )
                 self._submit(site.locate)
+        self._loads.wake()
 
     def catch_up(self, earliest_ns: int, end_ns: int, endpoints: Iterable[str], *, urgent: bool) -> None:
         """Gets the readings for requests that ran between these two times."""
@@ -69,9 +89,27 @@ class Discovery:
         if self._last_job.is_set():
             for monitor in {site.monitor for site in sites if site.monitor}:
                 self._submit(lambda monitor=monitor: monitor.pull(earliest_ns))  # type: ignore[misc]
+        for endpoint in endpoints:
+            if reader := self._loads.get(endpoint):
+                reader.catch_up(self._activity(endpoint).last_end_ns, _LOAD_WAIT_S)
         # A sample from just before the end serves as well, unless somebody is waiting anyway.
         self.sampler.catch_up(end_ns - (0 if urgent else round(self._interval_s * 0.5e9)), _SAMPLE_WAIT_S)
         self._wait()
+
+    def engine_at(self, endpoint: str) -> Engine:
+        """The engine that is known to be behind an endpoint, whatever its replies say."""
+        return site.engine if (site := self._sites.get(endpoint)) else UNKNOWN
+
+    def loads_around(self, endpoint: str, start_ns: int, end_ns: int) -> tuple[EngineLoad, EngineLoad] | None:
+        """The engine's own figures from before a call had ended, and from after."""
+        reader = self._loads.get(endpoint)
+        return reader.around(start_ns, end_ns) if reader else None
+
+    def samples(self, endpoint: str, start_ns: int, end_ns: int) -> list[tuple[int, ProcessReading]]:
+        """The engine's process, from a little before a call to its end. Empty where it is not seen."""
+        readings = self._readings(endpoint, start_ns - NS_PER_S, end_ns) or Readings()
+        seen = ((sample.at_ns, sample.processes.get(readings.engine)) for sample in readings.samples)
+        return [(at_ns, process) for at_ns, process in seen if process]
 
     def newest_child_ns(self, endpoint: str, start_ns: int, end_ns: int) -> int | None:
         readings = self._readings(endpoint, start_ns, end_ns)
@@ -100,7 +138,10 @@ class Discovery:
         calls: dict[tuple[str, str], tuple[Endpoint, ModelCall]] = {}
         for index, span in enumerate(timeline.spans):
             call = span.call
-            if call and span.generates and call.split != "none" and (site := self._sites.get(call.endpoint)):
+            if call and span.generates and (site := self._sites.get(call.endpoint)):
+                site.may_have_metrics |= may_have_metrics(named(call.engine))
+                if call.split == "none" and not call.output_tokens:
+                    continue
                 calls[call.key] = site, call
                 if site.claim_lookup(call.model, loaded_ns=span.end_ns if index in loaded else 0):
                     self._submit(lambda site=site, call=call: site.look_up(call.engine, call.model))  # type: ignore[misc]
@@ -120,11 +161,24 @@ class Discovery:
         site = self._sites.get(endpoint)
         if site and site.monitor and site.monitored:
             return site.monitor.readings(site.monitored.key, start_ns, end_ns)
-        if endpoint == IN_PROCESS or (site and site.listener):
-            return Readings(
-                self.sampler.history.covering(start_ns, end_ns), self.ceilings.current(), endpoint
-            )
+        if endpoint == IN_PROCESS or (site and site.listener) or self._loads.get(endpoint):
+            samples = self.sampler.history.covering(start_ns, end_ns)
+            if endpoint == IN_PROCESS or (site and site.listener):
+                return Readings(samples, self.ceilings.current(), endpoint)
+            if any(endpoint in sample.loads for sample in samples):  # Its hardware is elsewhere.
+                return Readings(tuple(Sample(one.at_ns, loads=one.loads) for one in samples), engine=endpoint)
         return None
+
+    def _activity(self, endpoint: str) -> Activity:
+        traffic, site = self._traffic.get(endpoint), self._sites.get(endpoint)
+        if traffic is None or site is None:
+            return Activity()
+        # Any service may have a route called /chat, and only an engine is asked for its metrics.
+        if not site.may_have_metrics:
+            if not any(map(_may_reach_metrics, islice(traffic.in_flight.copy().values(), 1))):
+                return Activity()
+            site.may_have_metrics = True
+        return Activity(bool(traffic.in_flight), traffic.ends_ns[-1] if traffic.ends_ns else 0)
 
     def _submit(self, job: Callable[[], object]) -> None:
         self._overdue = self._overdue and not self._last_job.is_set()
@@ -143,3 +197,7 @@ class Discovery:
                 faults.guarded(job)()
             finally:
                 done.set()
+
+
+def _may_reach_metrics(call: WireCall) -> bool:
+    return may_have_metrics(identify(call.route.protocol, ())) and b'"model"' in (call.request_body or b"")

@@ -7,17 +7,21 @@ import json
 import time
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from meshtrace.json_fields import Json, parse
 from meshtrace.records.model import ModelFacts
 
 _LARGEST_REPLY_BYTES = 16 * 2**20
 _MOST_REMEMBERED = 64
+_TIMEOUT_S = 2.0
 
 
 def fetch(
-    url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None, timeout_s: float = 2.0
+    url: str,
+    body: bytes | None = None,
+    headers: Mapping[str, str] | None = None,
+    timeout_s: float = _TIMEOUT_S,
 ) -> tuple[int, bytes]:
     """The status and the body. Raises OSError."""
     parts = urlsplit(url)
@@ -44,11 +48,32 @@ def fetch(
 
 
 class Metadata:
-    def __init__(self, endpoint: str, resolve: Callable[[str], Path] | None = None) -> None:
+    def __init__(
+        self,
+        endpoint: str,
+        resolve: Callable[[str], Path] | None = None,
+        command: tuple[str, ...] = (),
+        api_key: str | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         self.endpoint = endpoint
-        # Turns the engine's paths into ours. Set only where it runs on this host.
+        # These three are set only where the engine's process is seen. The first turns its paths into ours.
         self.resolve = resolve
+        self.command = command  # It may hold secrets, so it is never recorded.
+        self.environment = environment or {}  # Only the variables that the engine's file names.
+        self.refused = False  # Some route wanted an API key, or another one.
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._remembered: dict[Hashable, ModelFacts] = {}
+
+    def page(self, path: str, timeout_s: float = _TIMEOUT_S) -> str:
+        """Raises OSError, with a reason fit to show."""
+        return self._fetch(path, None, timeout_s).decode(errors="replace")
+
+    def text(self, path: str) -> str:
+        try:
+            return self.page(path)
+        except OSError:
+            return ""
 
     def get(self, path: str) -> Json:
         return self._ask(path, None)
@@ -79,7 +104,24 @@ class Metadata:
 
     def _ask(self, path: str, body: bytes | None) -> Json:
         try:
-            status, data = fetch(self.endpoint + path, body, {"Content-Type": "application/json"})
+            return parse(self._fetch(path, body, _TIMEOUT_S)) or {}
         except OSError:
             return {}
-        return (status == 200 and parse(data)) or {}
+
+    def _fetch(self, path: str, body: bytes | None, timeout_s: float) -> bytes:
+        url = self.endpoint + path
+        if _loads_a_model(url):
+            raise OSError("asking could load a model")
+        status, data = fetch(url, body, {"Content-Type": "application/json", **self._headers}, timeout_s)
+        if status in (401, 403):
+            self.refused = True
+        if status != 200:
+            raise OSError(f"it answers with status {status}")
+        return data
+
+
+def _loads_a_model(url: str) -> bool:
+    """llama-swap and llama-server's router start whichever model a URL names."""
+    parts = urlsplit(url)
+    query = parse_qs(parts.query)
+    return "/upstream/" in parts.path or ("model" in query and query.get("autoload") != ["false"])

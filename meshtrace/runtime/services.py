@@ -33,7 +33,7 @@ class Services:
         forked: bool = False,
     ) -> None:
         self._recorder = recorder
-        self._discovery = discovery = Discovery(settings)
+        self._discovery = discovery = Discovery(settings, recorder.traffic)
         providers = Providers(settings, forked=forked)
         traces = Traces(settings, providers)
         metrics = Metrics(settings, providers, lambda: discovery.sampler.state(discovery.ceilings.current()))

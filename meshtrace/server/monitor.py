@@ -16,9 +16,9 @@ from prometheus_client.registry import Collector
 
 from meshtrace import faults
 from meshtrace.discovery import ports, snapshot
-from meshtrace.discovery.engine_load import parse_load
-from meshtrace.engines import PROGRAMS, UNKNOWN, look_up, named
-from meshtrace.engines.metadata import Metadata, fetch
+from meshtrace.discovery.load_reader import Activity, LoadReader, LoadReaders
+from meshtrace.engines import PROGRAMS, UNKNOWN, look_up
+from meshtrace.engines.metadata import Metadata
 from meshtrace.export import names
 from meshtrace.export.gauges import hardware_points
 from meshtrace.export.http_server import metrics_app
@@ -27,8 +27,7 @@ from meshtrace.hardware import host_sources
 from meshtrace.hardware.calibration import StoredCeilings
 from meshtrace.hardware.host.processes import ProcessSource
 from meshtrace.hardware.sampler import Sampler
-from meshtrace.hardware.source import Fields, Source
-from meshtrace.records.hardware import EngineLoad
+from meshtrace.settings import EngineKeys
 from meshtrace.units import NS_PER_S
 from meshtrace.version import __version__
 
@@ -38,29 +37,19 @@ _DISCOVER_S = 5.0
 _FRESH_NS = NS_PER_S // 50  # However many apps ask, they force no more than fifty samples a second.
 
 
-class _Loads(Source):
-    """The engines' own figures, fetched on another thread: a busy engine may be slow to answer."""
-
-    name = "engine"
-
-    def __init__(self) -> None:
-        self.latest: dict[str, EngineLoad] = {}
-
-    def read(self) -> Fields:
-        return {"loads": self.latest}
-
-
 class Monitor(Collector):
-    def __init__(self, named_urls: Sequence[str], token: str | None, interval_s: float) -> None:
+    def __init__(
+        self, named_urls: Sequence[str], token: str | None, interval_s: float, keys: EngineKeys
+    ) -> None:
+        self._keys = keys
         self.engines: list[snapshot.MonitoredEngine] = []
         self._named_urls = named_urls
         self._token = token
         self._run_id = uuid.uuid4().hex
-        self._processes, self._loads = ProcessSource(), _Loads()
+        self._processes, self._loads = ProcessSource(), LoadReaders()
         self._sampler = Sampler([self._processes, self._loads, *host_sources()], interval_s)
         self._ceilings = StoredCeilings()
         self._metadata: dict[tuple[str, int | None], Metadata] = {}
-        self._without_metrics: set[str] = set()
         self._metrics_app = metrics_app(self)
 
     def start(self) -> None:
@@ -72,10 +61,11 @@ class Monitor(Collector):
         discovered_at = time.monotonic()
         while not stopped.wait(_POLL_S):
             self._sampler.check_for_hang()
+            self._loads.wake()
             if time.monotonic() - discovered_at >= _DISCOVER_S:
                 discovered_at = time.monotonic()
                 self.discover()
-            self._poll_loads()
+        self._loads.stop()
         self._sampler.stop()
 
     @faults.guarded
@@ -89,13 +79,20 @@ class Monitor(Collector):
             listener, port = found.get(url), urlsplit(url).port or 80
             kind = PROGRAMS[listener.program] if listener else UNKNOWN
             key = url, listener.pid if listener else None
-            metadata[key] = self._metadata.get(key) or Metadata(url, listener.resolve if listener else None)
+            api_key = self._keys.for_url(url)
+            metadata[key] = self._metadata.get(key) or (
+                listener.metadata(url, api_key) if listener else Metadata(url, api_key=api_key)
+            )
+            if key not in self._metadata and (kind.load_series or kind is UNKNOWN):
+                self._loads.add(url, LoadReader(metadata[key], lambda: Activity(in_flight=True)))
             if listener:
                 self._processes.watch(url, listener.pid)
             # Most engines name a model's file, which only this host can read.
             facts = None if kind.serves_model_facts else look_up(kind, metadata[key], "")
             engines.append(snapshot.MonitoredEngine(url, kind.name, port, facts))
-        self.engines, self._metadata, self._without_metrics = engines, metadata, set()
+        for url in {url for url, _ in self._metadata} - {url for url, _ in metadata}:
+            self._loads.remove(url)
+        self.engines, self._metadata = engines, metadata
 
     def collect(self) -> Iterable[Family]:
         points = hardware_points(self._sampler.state(self._ceilings.current()))
@@ -137,21 +134,3 @@ class Monitor(Collector):
         return snapshot.MonitorSnapshot(
             received_ns, 0, self._run_id, samples, self.engines, self._ceilings.current()
         )
-
-    @faults.guarded
-    def _poll_loads(self) -> None:
-        loads = {}
-        for url in (
-            one.key for one in self.engines if named(one.engine).load_series or named(one.engine) is UNKNOWN
-        ):
-            if url in self._without_metrics:
-                continue
-            try:
-                status, page = fetch(f"{url}/metrics")
-            except OSError:
-                continue
-            if status == 200 and (load := parse_load(page.decode(errors="replace"))):
-                loads[url] = load
-            else:
-                self._without_metrics.add(url)
-        self._loads.latest = loads

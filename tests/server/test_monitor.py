@@ -16,7 +16,7 @@ from meshtrace.export.http_server import HttpServer
 from meshtrace.records.hardware import EngineLoad, GpuReading, ProcessReading, Sample
 from meshtrace.records.model import ModelFacts
 from meshtrace.server.monitor import Monitor
-from meshtrace.settings import MonitorAddress
+from meshtrace.settings import EngineKeys, MonitorAddress
 from tests.support.canned_engine import Answer
 from tests.support.real_engines import free_port, http
 from tests.support.scrapes import until
@@ -25,7 +25,7 @@ from tests.support.traced import Traced, verdict
 
 @contextlib.contextmanager
 def monitoring(engine, token=None):
-    monitor, stopped = Monitor([engine.url], token, 0.02), threading.Event()
+    monitor, stopped = Monitor([engine.url], token, 0.02, EngineKeys()), threading.Event()
     monitor.start()
     threading.Thread(target=monitor.watch, args=[stopped]).start()
     listener = HttpServer("127.0.0.1", 0, monitor)
@@ -69,7 +69,7 @@ def test_vllm_s_preemptions_reach_the_app(engine, tmp_path, monkeypatch):
         monkeypatch.setenv("MESHTRACE_MONITOR_URL", url)
         monkeypatch.setenv("MESHTRACE_MONITOR_TOKEN", "token")
         traced = Traced(tmp_path / "journal")
-        until(lambda: engine.looked_up.count("/metrics") > 2)
+        until(lambda: engine.looked_up.count("/metrics"))
         http(f"{engine.url}/v1/chat/completions", {"model": "m", "messages": []})
         entry = traced.one()
     assert verdict(entry) == ("engine_queue", "hbm", "kv_preemption")
