@@ -1,15 +1,13 @@
-"""Makes the requests of a matrix, under the same tracer and classifier as any app."""
+"""Makes the requests of a matrix, with the same tracing and diagnosis as any app."""
 
 from __future__ import annotations
 
 import asyncio
-import json
 import random
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from meshtrace import tracing
 from meshtrace.bench.load import Drive, Load
@@ -17,7 +15,8 @@ from meshtrace.bench.loop import Loop
 from meshtrace.bench.targets import EngineError, Target
 from meshtrace.bench.tasks import Task, filler
 from meshtrace.errors import InputError
-from meshtrace.report import Entry
+from meshtrace.records.verdict import Assessment, FinishedRequest
+from meshtrace.runtime import lifecycle
 from meshtrace.tracing.outcomes import outcome_of
 from meshtrace.units import NS_PER_S
 
@@ -49,8 +48,9 @@ class Timing:
     error: str | None = None
     status: int | None = None
     input_tokens: int | None = None
-    trace_id: str = ""
-    entry: Entry = field(default_factory=dict)
+    reject_reason: str | None = None
+    trace_id: int = 0
+    assessment: Assessment | None = None
 
 
 class Runner:
@@ -58,14 +58,14 @@ class Runner:
         self,
         target: Target,
         tasks: Sequence[Task],
-        scratch: Path,
         seed: int,
         timeout_s: float,
         *,
         prefix_cache: bool,
     ) -> None:
         self._target, self._tasks = target, tasks
-        self._scratch = scratch
+        self._finished: list[FinishedRequest] = []
+        lifecycle.subscribe(self._finished.extend)
         self._seed, self._timeout_s, self._prefix_cache = seed, timeout_s, prefix_cache
         self._loop = Loop()
         self._tokens_per_word = 1.1
@@ -121,7 +121,7 @@ class Runner:
 
         recorder = tracing.active
         assert recorder
-        recorder.deferring = True  # The classifier would take the interpreter from the streams.
+        recorder.deferring = True  # Diagnosis would take the GIL from the streams.
         try:
             self._loop.run(Drive(cell.load, requests, attempt).run())
         finally:
@@ -131,16 +131,16 @@ class Runner:
 
     def _prompt(self, task: Task, words: int, number: int, *, unique: bool) -> str:
         # New even with the same seed: an engine may still hold the prompts of an earlier run.
-        ticket = f"{secrets.randbelow(10**8):08}" if unique else "0" * 8
+        nonce = f"{secrets.randbelow(10**8):08}" if unique else "0" * 8
         notes = filler(words, random.Random(f"{self._seed} {number if unique else 0}"))
-        return f"{ticket} Old notes, to be ignored: {notes}\n\n{task.prompt}"
+        return f"{nonce} Old notes, to be ignored: {notes}\n\n{task.prompt}"
 
     async def _attempt(
         self,
         name: str,
         task: Task,
         prompt: str,
-        most_tokens: int | None,
+        max_tokens: int | None,
         due_ns: int = 0,
         measured: bool = True,
     ) -> Timing:
@@ -151,10 +151,11 @@ class Runner:
         request.backdate(due_ns or span.start_ns)  # A paced request's latency counts from when it was due.
         timing, failure = Timing(task.name, measured, request.start_ns, lag_s), None
         try:
-            answer = await asyncio.wait_for(self._target.ask(prompt, most_tokens), self._timeout_s)
+            answer = await asyncio.wait_for(self._target.ask(prompt, max_tokens), self._timeout_s)
             end_ns, timing.input_tokens = answer.received_ns or time.monotonic_ns(), answer.input_tokens
             if request.reject_reason is None:  # The user's agent may have rejected its own answer.
-                request.reject_reason = task.breach(answer.text)
+                request.reject_reason = task.rejection(answer.text)
+            timing.reject_reason = request.reject_reason
             timing.outcome = "accepted" if request.reject_reason is None else "rejected"
         except Exception as error:
             failure, end_ns = error, time.monotonic_ns()
@@ -162,7 +163,7 @@ class Runner:
             timing.error = f"{type(error).__name__}: {error}".removesuffix(": ")
             timing.status = error.status if isinstance(error, EngineError) else None
         timing.latency_s = (end_ns - request.start_ns) / NS_PER_S
-        timing.trace_id = f"{recorder.identifiers.trace_context(request).trace_id:032x}"
+        timing.trace_id = recorder.identifiers.trace_context(request).trace_id
         recorder.exit(span, failure, end_ns)
         return timing
 
@@ -170,11 +171,7 @@ class Runner:
         recorder = tracing.active
         if recorder:
             recorder.wait_until_assessed(120)
-        entries = {entry["trace_id"]: entry for entry in self._take_entries()}
+        assessments = {one.trace_id: one.assessment for one in self._finished}
+        self._finished.clear()
         for timing in timings:
-            timing.entry = entries.get(timing.trace_id, {})
-
-    def _take_entries(self) -> Iterator[Entry]:
-        with self._scratch.open("r+b") as lines:
-            yield from (json.loads(line) for line in lines if line.endswith(b"}\n"))
-            lines.truncate(0)
+            timing.assessment = assessments.get(timing.trace_id)

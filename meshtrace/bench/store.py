@@ -6,73 +6,86 @@ import csv
 import json
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from meshtrace import json_fields
 from meshtrace.bench import cells
-from meshtrace.bench.cells import Plain
+from meshtrace.bench.cells import Plain, Run
 from meshtrace.bench.runner import Timing
 from meshtrace.errors import InputError
-from meshtrace.report import SHAPE_ERRORS, page
+from meshtrace.records.codec import DecodeError, decode, encode
+from meshtrace.records.journal import Entry, to_json
+from meshtrace.report import page
+from meshtrace.settings import resolve
 from meshtrace.version import __version__
 
 SCHEMA = 1
+SERVICE = "meshtrace-bench"
 _CSV_COLUMNS = (  # noqa: SIM905
     "input_tokens counted_input_tokens output_tokens load runs attempted accepted rejected errors timeouts "
     "wall_s n p50_s p95_s p99_s accepted_p95_s output_tokens_made output_tokens_per_s "
     "decode_tokens_per_s peak_gpu_bytes peak_ram_bytes phase domain cause invalid"
 ).split()
-# The page's and the terminal's colours are named for phases. These give each family of causes one of them.
-CAUSE_COLOURS = {
-    "saturated": "decode",
-    "compute": "prefill",
-    "overload": "admission",
-    "kv_preemption": "engine_queue",
-    **dict.fromkeys(
-        ("weights_not_resident", "partial_offload", "download", "upload", "cold_load", "reload"), "model_load"
-    ),
-    **dict.fromkeys(("slow_tool", "redundant_calls", "app_code"), "tool"),
-    **dict.fromkeys(("gpu_throttled", "cpu_contention", "cpu_quota", "paging"), "assembly"),
-    **dict.fromkeys(("inefficient_kernels", "host_overhead", "prefix_cache_miss"), "prompt_prep"),
-}
+
+
+@dataclass(frozen=True)
+class FirstRequest:
+    latency_s: float
+    cold: bool
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """What `--resume` needs of `results.json`. The rest is worked out from it."""
+
+    settings: Plain
+    runs: tuple[Run, ...]
+    journal_bytes: int
+    first_request: FirstRequest | None = None
 
 
 class Store:
     def __init__(self, folder: Path, settings: Plain, *, resume: bool) -> None:
-        self.folder = folder
+        self.folder, self._settings = folder, settings
         self._results, self._journal = folder / "results.json", folder / "journal.jsonl"
-        self.stored: Plain = {"schema": SCHEMA, "meshtrace": __version__, "settings": settings}
-        self.stored |= {"first_request": None, "runs": [], "journal_bytes": 0}
+        self.runs: list[Run] = []
+        self.first_request: FirstRequest | None = None
         if resume:
-            self._resume(settings)
+            self._resume()
         elif self._results.exists() or self._journal.exists():
             raise InputError(
-                f"{folder} holds an earlier run. Pass --resume to go on with it, or another --output"
+                f"{folder} holds an earlier run. Pass --resume to continue it, or another --output"
             )
 
     def has(self, label: str, repeat: int) -> bool:
-        return any((run["cell"], run["repeat"]) == (label, repeat) for run in self.stored["runs"])
+        return any((run.cell, run.repeat) == (label, repeat) for run in self.runs)
 
-    def keep(self, timings: Iterable[Timing], repeat: int) -> None:
-        settings = self.stored["settings"]
-        known = {key: settings[key] for key in ("target", "model", "digest", "tools", "seed", "prefix_cache")}
+    def add_to_journal(self, timings: Iterable[Timing], repeat: int) -> None:
+        keys = ("target", "model", "digest", "tools", "seed", "prefix_cache")
+        known = {key: self._settings[key] for key in keys} | {"repeat": repeat}
+        bundle = resolve(journal=os.devnull).bundle
         self.folder.mkdir(parents=True, exist_ok=True)
-        with self._journal.open("a", encoding="utf-8") as journal:
-            for timing in (one for one in timings if one.entry):
-                note = known | {
-                    "task": timing.task,
-                    "repeat": repeat,
-                    "measured": timing.measured,
-                    "lag_s": timing.lag_s,
-                }
-                journal.write(json.dumps(timing.entry | {"bench": note}, separators=(",", ":")) + "\n")
+        with self._journal.open("a", encoding="utf-8") as file:
+            for one in timings:
+                if one.assessment:
+                    line = to_json(Entry(one.assessment, SERVICE, bundle, f"{one.trace_id:032x}"))
+                    line["bench"] = known | {"task": one.task, "measured": one.measured, "lag_s": one.lag_s}
+                    file.write(json.dumps(line, separators=(",", ":")) + "\n")
 
     def save(self, slo_s: float | None, least_accepted: float) -> Plain:
-        stored = self.stored
-        stored["journal_bytes"] = self._journal.stat().st_size
-        stored["cells"] = pooled = cells.across_runs(stored["runs"])
-        stored |= {"slo_s": slo_s, "least_accepted": least_accepted}
-        stored["answers"] = list(cells.answers(pooled, slo_s, least_accepted)) if slo_s else []
+        pooled = cells.across_runs(self.runs)
+        kept = _Stored(self._settings, tuple(self.runs), self._journal.stat().st_size, self.first_request)
+        stored = {
+            "schema": SCHEMA,
+            "meshtrace": __version__,
+            **encode(kept, defaults=True),
+            "cells": pooled,
+            "slo_s": slo_s,
+            "least_accepted": least_accepted,
+            "answers": list(cells.answers(pooled, slo_s, least_accepted)) if slo_s else [],
+        }
         draft = self._results.with_suffix(".draft")
         draft.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
         draft.replace(self._results)
@@ -81,37 +94,36 @@ class Store:
             rows = csv.DictWriter(file, _CSV_COLUMNS, extrasaction="ignore")
             rows.writeheader()
             rows.writerows(map(_flat, pooled))
-        html = page.render("bench.html", results=stored, grids=grids(pooled), colours=CAUSE_COLOURS)
+        html = page.render("bench.html", results=stored, grids=grids(pooled))
         (self.folder / "report.html").write_text(html, encoding="utf-8", errors="replace")
         return stored
 
-    def _resume(self, settings: Plain) -> None:
+    def _resume(self) -> None:
+        earlier = self._read()
+        # A restarted engine may have another port.
+        changed = [
+            f"{key} was {earlier.settings[key]!r}"
+            for key, value in self._settings.items()
+            if key != "server" and earlier.settings.get(key, value) != value
+        ]
+        if changed:
+            raise InputError(f"--resume needs the settings of the earlier run: {'; '.join(changed)}")
+        self.runs = [run for run in earlier.runs if run.latencies_s and not run.engine_lost]
+        self.first_request = earlier.first_request
+        # A cell whose timings were written, but whose result was not, is about to be run again.
+        with self._journal.open("ab") as file:
+            file.truncate(min(max(earlier.journal_bytes, 0), file.tell()))
+
+    def _read(self) -> _Stored:
         try:
-            earlier = json.loads(self._results.read_bytes())
-            if earlier["schema"] > SCHEMA:
-                raise InputError(
-                    f"{self._results} has schema {earlier['schema']}, not {SCHEMA}: upgrade meshtrace"
-                )
-            # A restarted engine may have another port.
-            changed = [
-                key
-                for key in settings
-                if key != "server" and earlier["settings"].get(key, settings[key]) != settings[key]
-            ]
-            if changed:
-                was = "; ".join(f"{key} was {earlier['settings'][key]!r}" for key in changed)
-                raise InputError(f"--resume needs the settings of the earlier run: {was}")
-            lost = [run for run in earlier["runs"] if run.get("engine_lost")]
-            self.stored = earlier | {"runs": [run for run in earlier["runs"] if run not in lost]}
-            cells.across_runs(self.stored["runs"])
-            # A cell whose timings were written, but whose result was not, is about to be run again.
-            os.truncate(self._journal, min(earlier["journal_bytes"], self._journal.stat().st_size))
-        except InputError:
-            raise
+            stored = json_fields.parse(self._results.read_bytes())
+            if stored and (schema := decode(float, stored.get("schema"), "schema")) > SCHEMA:
+                raise InputError(f"{self._results} has schema {schema}, not {SCHEMA}: upgrade meshtrace")
+            return decode(_Stored, stored)
         except OSError as error:
             raise InputError(f"there is nothing to resume: {error.filename}: {error.strerror}") from error
-        except SHAPE_ERRORS as error:
-            raise InputError(f"{self._results} is damaged, so it cannot be resumed") from error
+        except DecodeError as error:
+            raise InputError(f"{self._results} is damaged, so it cannot be resumed: {error}") from error
 
 
 def grids(pooled: list[Plain]) -> list[Plain]:

@@ -93,7 +93,7 @@ class _Reader(asyncio.Protocol):
         if self.response.done():
             return
         if error or self._message is None:
-            self.response.set_exception(error or ConnectionError("the engine hung up"))
+            self.response.set_exception(error or ConnectionError("the engine closed the connection"))
         else:
             self._end()
 

@@ -1,4 +1,4 @@
-"""What takes the load: Ollama, an OpenAI-compatible server, or the user's own agent."""
+"""What is load-tested: Ollama, an OpenAI-compatible server, or the user's own agent."""
 
 from __future__ import annotations
 
@@ -43,12 +43,12 @@ class EngineError(Exception):
 
 
 class Target:
-    takes_a_cap = True
+    takes_max_tokens = True
     counts_tokens = True
     is_local = True
     description: dict[str, Any]
 
-    async def ask(self, prompt: str, most_tokens: int | None) -> Answer:
+    async def ask(self, prompt: str, max_tokens: int | None) -> Answer:
         raise NotImplementedError
 
     def unload(self) -> bool:
@@ -73,7 +73,7 @@ class Engine(Target):
         self.is_local = bool(parsed) and all(one.is_loopback or one.is_unspecified for one in parsed)
         if not self.is_local and not allow_remote:
             raise InputError(
-                f"{shown} is not a loopback address. If it is yours to load, pass --allow-remote"
+                f"{shown} is not a loopback address. If you are allowed to load-test it, pass --allow-remote"
             )
 
         try:
@@ -94,12 +94,12 @@ class Engine(Target):
             "tools": "fixtures",
         }
 
-    async def ask(self, prompt: str, most_tokens: int | None) -> Answer:
+    async def ask(self, prompt: str, max_tokens: int | None) -> Answer:
         body: Json = {"model": self._model, "messages": [{"role": "user", "content": prompt}], "stream": True}
         if self._native:  # One context size for the whole matrix, or each change would load the model again.
-            body["options"] = {"num_predict": most_tokens, "temperature": 0, "num_ctx": self._context_tokens}
+            body["options"] = {"num_predict": max_tokens, "temperature": 0, "num_ctx": self._context_tokens}
         else:
-            body |= {"max_tokens": most_tokens, "temperature": 0, "stream_options": {"include_usage": True}}
+            body |= {"max_tokens": max_tokens, "temperature": 0, "stream_options": {"include_usage": True}}
         path = "/api/chat" if self._native else "/v1/chat/completions"
         response = await streams.post(self._url + path, self._headers, json.dumps(body).encode())
         if response.status != 200:
@@ -200,7 +200,7 @@ class Agent(Target):
             parameters = inspect.signature(self._function).parameters
         except Exception as error:  # Whatever the user's module raises as it is imported.
             raise InputError(f"cannot load the agent {reference!r} as module:function: {error!r}") from error
-        self.takes_a_cap = "max_tokens" in parameters
+        self.takes_max_tokens = "max_tokens" in parameters
         self.description = {
             "target": "agent",
             "server": None,
@@ -209,9 +209,9 @@ class Agent(Target):
             "tools": tools,
         }
 
-    async def ask(self, prompt: str, most_tokens: int | None) -> Answer:
+    async def ask(self, prompt: str, max_tokens: int | None) -> Answer:
         call = functools.partial(
-            self._function, prompt, **({"max_tokens": most_tokens} if self.takes_a_cap else {})
+            self._function, prompt, **({"max_tokens": max_tokens} if self.takes_max_tokens else {})
         )
         is_async = inspect.iscoroutinefunction(self._function) or inspect.isasyncgenfunction(self._function)
         result = call() if is_async else await _in_a_thread(call)

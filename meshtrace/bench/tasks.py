@@ -28,12 +28,12 @@ class Task:
     forbids: str | None = None
     json: bool = False
 
-    def breach(self, answer: str) -> str | None:
+    def rejection(self, answer: str) -> str | None:
         """Why the answer is not acceptable. It is recorded, so it quotes nothing of the answer."""
         if not re.search(self.matches, answer, re.IGNORECASE):
-            return f"{self.name}: the answer lacks what it must have"
+            return f"{self.name}: the answer does not match the task's pattern"
         if self.forbids and re.search(self.forbids, answer, re.IGNORECASE):
-            return f"{self.name}: the answer has what it must not"
+            return f"{self.name}: the answer matches the task's forbidden pattern"
         try:
             self.json and json.loads(answer)
         except (ValueError, RecursionError):

@@ -12,11 +12,16 @@ from meshtrace import units
 from meshtrace.cli import inputs, terminal
 from meshtrace.cli.terminal import table, text
 from meshtrace.errors import InputError
-from meshtrace.report import Entry, comparison
+from meshtrace.records.journal import Line
+from meshtrace.report import comparison
 from meshtrace.report.requests import Agents
 from meshtrace.report.selection import Selection
 
 _STYLES = {"worse": "bold red", "better": "bold green"}
+_CAPTION = (
+    "* Statistically significant: all the intervals together have 95% confidence. "
+    "Phases and causes are means of accepted requests."
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("after", metavar="B")
     parser.add_argument("--journal", nargs="+", metavar="FILE", help="where the bundles A and B are")
     parser.add_argument(
+        "--max-regression",
         "--fail-over",
         type=inputs.typed(units.parse_share),
         metavar="PERCENT",
@@ -34,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     names = arguments.before, arguments.after
-    result = comparison.compare(*_read(arguments, names), arguments.fail_over)
+    result = comparison.compare(*_read(arguments, names), arguments.max_regression)
     if arguments.json:
         inputs.print_json(result)
         return int(result["failed"])
@@ -45,13 +51,15 @@ def run(arguments: argparse.Namespace) -> int:
         verdict = agent["verdict"]
         said = text(f"B is {verdict}" if verdict in _STYLES else verdict, _STYLES.get(verdict, "bold"))
         terminal.show(console, Text.assemble(text(f"{agent['name']}: ", "bold"), said, text(counts, "dim")))
-        caption = (
-            "* More than chance. The intervals hold together at 95%. Phases are means of accepted requests."
-        )
-        rows = table("", ">A", ">B", ">Change", ">", "Interval", caption=caption)
+        rows = table("", ">A", ">B", ">Change", ">", "Interval", caption=_CAPTION)
         rows.add_row(*_cells(agent["acceptance"], lambda share: f"{share:.1%}", relative=False))
-        for row in (*agent["latency_s"], *agent["phases_s"]):
-            rows.add_row(*_cells(row, units.seconds), style="" if row["moved"] else "dim")
+        for title, key in (("", "latency_s"), ("By phase", "phases_s"), ("By cause", "causes_s")):
+            if title and agent[key]:
+                rows.add_row(title, style="bold")
+            for row in agent[key]:
+                name, *figures = _cells(row, units.seconds)
+                name = f"  {name}" if title else name
+                rows.add_row(text(name), *figures, style="" if row["moved"] else "dim")
         terminal.show(console, rows)
         for failure in agent["failures"]:
             console.print(f"Failed: {failure}", style="bold red")
@@ -70,11 +78,11 @@ def _read(arguments: argparse.Namespace, names: tuple[str, str]) -> tuple[Agents
     )
     bundles: set[str] = set()
 
-    def consume(entry: Entry, line: str | None) -> None:
-        before.add(entry, line)
-        after.add(entry, line)
-        if entry.get("bundle") and len(bundles) < 20:
-            bundles.add(str(entry["bundle"]))
+    def consume(line: Line, stored: str | None) -> None:
+        before.add(line, stored)
+        after.add(line, stored)
+        if line.header.bundle and len(bundles) < 20:
+            bundles.add(line.header.bundle)
 
     if arguments.journal:
         inputs.read(arguments.journal, arguments, consume)
@@ -102,7 +110,7 @@ def _cells(row: dict[str, Any], show: Callable[[float], str], *, relative: bool 
         show(row["after"]),
         change,
         share,
-        "too few to say"
+        "too few requests"
         if row["low"] is row["high"] is None
         else f"{signed(row['low'])} to {signed(row['high'])}",
     ]

@@ -1,4 +1,4 @@
-"""The options, the progress bar and the complaints of the commands that read journals."""
+"""The options, the progress bar and the error messages of the commands that read journals."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """Lets argparse show a quantity's own complaint."""
+    """Lets argparse show a quantity's own error message."""
 
     def convert(text: str) -> T:
         try:
@@ -39,10 +39,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--until", type=moment, metavar="TIME")
     parser.add_argument("--agent", metavar="NAME")
     parser.add_argument(
-        "--field", metavar="NAME", help="the latency in any other JSON Lines file; a.b is nested"
+        "--field", metavar="NAME", help="the latency field of any other JSON Lines file; a.b if it is nested"
     )
     parser.add_argument(
-        "--unit", choices=("s", "ms", "us", "ns"), help="of that field, if its name does not say"
+        "--unit", choices=("s", "ms", "us", "ns"), help="the unit of that field, if its name has none"
     )
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
@@ -68,7 +68,7 @@ def read(paths: Sequence[str], arguments: argparse.Namespace, consume: formats.C
 
 def nothing_found(what: str, left_out: int) -> InputError:
     if left_out:
-        return InputError(f"none of the {left_out:,} requests in {what} passes the filters")
+        return InputError(f"none of the {left_out:,} requests in {what} matches the filters")
     return InputError(f"{what} holds no request: no finished reply, and no span of a model call or a tool")
 
 

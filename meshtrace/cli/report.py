@@ -14,8 +14,9 @@ from meshtrace import units
 from meshtrace.cli import inputs, terminal
 from meshtrace.cli.terminal import table, text
 from meshtrace.cli.waterfall import PHASE_STYLES, waterfall
-from meshtrace.export.console import WARNING_TEXTS
-from meshtrace.report import Entry, percentiles, summary, what_if, wording
+from meshtrace.records.codec import DecodeError
+from meshtrace.records.journal import Line
+from meshtrace.report import percentiles, summary, what_if, wording
 from meshtrace.report.requests import Agents
 from meshtrace.report.selection import Selection
 
@@ -27,11 +28,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="+",
         metavar="FILE",
-        help="a journal, OTLP JSON, saved Ollama replies, JSON Lines, or -",
+        help="a journal, exported traces, saved Ollama replies, JSON Lines, or - for standard input",
     )
     inputs.add_options(parser)
     parser.add_argument("--bundle", metavar="NAME")
-    parser.add_argument("--trace-id", metavar="ID", help="or its start; also draws that request")
+    parser.add_argument("--trace-id", metavar="ID", help="or its first digits; also draws that request")
     parser.add_argument(
         "--what-if", action="append", default=[], metavar="CHANGE", help=what_if.EXAMPLES.replace("%", "%%")
     )
@@ -44,10 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
     )
     trials = [what_if.WhatIf(change) for change in arguments.what_if]
 
-    def consume(entry: Entry, line: str | None) -> None:
-        if (requests := agents.add(entry, line)) is not None:
+    def consume(line: Line, stored: str | None) -> None:
+        if (requests := agents.add(line, stored)) is not None:
             for trial in trials:
-                trial.add(requests.name, entry)
+                trial.add(requests.name, line.to_json())
 
     skipped = inputs.read(arguments.files, arguments, consume)
     if not agents:
@@ -72,8 +73,11 @@ def run(arguments: argparse.Namespace) -> int:
         for part in _parts(agent):
             terminal.show(console, part)
             console.print()
-        if arguments.trace_id:
-            terminal.show(console, waterfall(agents[agent["name"]].slowest, console.width))
+        if arguments.trace_id and (line := agents[agent["name"]].slowest):
+            try:
+                terminal.show(console, waterfall(line.entry().assessment, console.width))
+            except DecodeError as error:
+                console.print(text(f"This request cannot be drawn: {error}", "yellow"))
     if arguments.html:
         console.print(text(f"Wrote {arguments.html}", "dim"), soft_wrap=True)
     return 0
@@ -92,17 +96,16 @@ def _parts(agent: dict[str, Any]) -> Iterator[RenderableType]:
                 )
                 verdicts.add_row(title, said, f"{found['requests']:,} of {found['of']:,}")
         yield verdicts
+    if agent["phases"]:
+        yield _breakdown(agent)
+    for note in wording.gaps(agent):
+        yield text(note, "dim")
     if agent["levers"]:
-        levers = table("What to change", "If", ">Saves each", ">Share")
+        levers = table("What to change", ">Requests", ">Mean saving", ">Share", caption=wording.ABOUT_LEVERS)
         for lever in agent["levers"]:
-            advice = text(lever["lever"], "cyan")
-            advice.append(f"\n  {lever['will_not_help']}" if lever["will_not_help"] else "", "dim")
-            levers.add_row(
-                advice,
-                lever["assuming"],
-                units.seconds(lever["saves_each_s"]),
-                wording.percent(lever["share"]),
-            )
+            action = Text.assemble(text(lever["lever"], "cyan"), text(f"  [if {lever['assuming']}]", "dim"))
+            share = wording.percent(lever["share"]) if lever["share"] else ""
+            levers.add_row(action, "", wording.lever_saving(lever), share)
         yield levers
 
     latency = table("Latency", ">n", ">p50", ">p95", ">p99", caption=wording.small_samples(agent))
@@ -111,22 +114,28 @@ def _parts(agent: dict[str, Any]) -> Iterator[RenderableType]:
             latency.add_row(
                 wording.LATENCIES[key], f"{figures['n']:,}", *_percentiles(figures, percentiles.PERCENTS)
             )
-    yield latency
-
-    if agent["phases"]:
-        phases = table("Phase", ">Mean", ">Share", "")
-        for one in agent["phases"]:
-            bar = Text("█" * round(one["share"] * _BAR_COLUMNS), PHASE_STYLES.get(one["phase"], "dim"))
-            phases.add_row(one["phase"], units.seconds(one["mean_s"]), wording.percent(one["share"]), bar)
-        yield phases
-    else:
-        yield text("This data has latencies only, so it has no phases and no verdict.", "dim")
+    if latency.rows:
+        yield latency
     if agent["domains"]:
         yield _domains(agent["domains"])
     for name, count in agent["warnings"].items():
-        yield text(f"Warning: in {units.plural(count, 'request')}, {WARNING_TEXTS.get(name, name)}", "yellow")
-    if agent["what_if"]:
+        yield text(f"Warning: in {units.plural(count, 'request')}, {wording.warning(name)}", "yellow")
+    if agent["what_if"] and agent["latency_s"]["all_attempts"]:
         yield _what_if(agent)
+
+
+def _breakdown(agent: dict[str, Any]) -> RenderableType:
+    rows = table("Phase and cause", ">Mean", ">Share", "")
+
+    def add(name: Text, one: dict[str, Any], colour: str, block: str) -> None:
+        bar = Text(block * round(one["share"] * _BAR_COLUMNS), colour)
+        rows.add_row(name, units.seconds(one["mean_s"]), wording.percent(one["share"]), bar)
+
+    for phase in agent["phases"]:
+        add(text(phase["phase"], "bold"), phase, PHASE_STYLES.get(phase["phase"], "dim"), "█")
+        for part in wording.parts_of(agent, phase["phase"]):
+            add(text(f"  {wording.cause(part)}"), part, wording.colour(part["cause"]), "━")
+    return rows
 
 
 def _percentiles(figures: dict[str, Any], percents: tuple[int, ...]) -> list[str]:
@@ -163,7 +172,7 @@ def _what_if(agent: dict[str, Any]) -> RenderableType:
     for one in agent["what_if"]:
         rows.add_row(
             text(one["change"], "cyan"),
-            *_percentiles(one["latency_s"], (50, 95)),
+            *(wording.predicted(one, percent) for percent in (50, 95)),
             f"{one['requests_changed']:,}",
         )
     return rows

@@ -1,4 +1,4 @@
-"""One request of a journal, drawn in the terminal."""
+"""One request, drawn in the terminal."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from meshtrace import units
 from meshtrace.cli.terminal import text
-from meshtrace.export.console import WARNING_TEXTS, advice
-from meshtrace.report import Entry, charts
+from meshtrace.records.verdict import Assessment, Diagnosis, Part
+from meshtrace.report import charts, wording
 
 _NAME_COLUMNS = 26
 PHASE_STYLES = {
@@ -27,19 +27,37 @@ PHASE_STYLES = {
 }
 
 
-def waterfall(entry: Entry, width: int, *, levers: bool = True) -> RenderableType:
-    chart = charts.waterfall(entry)
-    if chart is None:
-        return text("This request has no spans to draw.", "dim")
-    duration = f"  {units.seconds(chart['duration_s'])}  "
-    heading = Text.assemble(text(chart["name"], "bold"), duration, text(chart["summary"], "bold"))
-    if chart["outcome"] != "accepted":
-        heading.append_text(text(f"  [{chart['outcome']}]", "red"))
-    lines = [_bars(chart["rows"], max(min(width, 100) - _NAME_COLUMNS - 14, 10)), text(chart["detail"])]
-    if levers:
-        lines.append(text(f"Try: {advice(chart['levers'])}", "cyan"))
-        lines += [text(f"Warning: {WARNING_TEXTS.get(name, name)}", "yellow") for name in chart["warnings"]]
+def waterfall(assessment: Assessment, width: int, *, advice: bool = True) -> RenderableType:
+    root, diagnosis, chart = assessment.timeline.root, assessment.diagnosis, charts.waterfall(assessment)
+    duration = f"  {units.seconds(root.duration_s)}  "
+    heading = Text.assemble(text(root.name, "bold"), duration, text(chart["summary"], "bold"))
+    if root.outcome != "accepted":
+        heading.append_text(text(f"  [{root.outcome}]", "red"))
+    lines = [
+        _bars(chart["rows"], max(min(width, 100) - _NAME_COLUMNS - 14, 10)),
+        _parts(chart["parts"]) if chart["parts"] else text(diagnosis.detail),
+    ]
+    if advice:
+        lines.append(_actions(diagnosis))
+        lines += [text(f"Warning: {wording.warning(name)}", "yellow") for name in diagnosis.warnings]
     return Group(heading, Padding(Group(*lines), (0, 0, 1, 2), expand=False))
+
+
+def _parts(parts: list[Part]) -> RenderableType:
+    rows = Table.grid(
+        Column(justify="right", no_wrap=True), Column(no_wrap=True), Column(no_wrap=True), padding=(0, 2)
+    )
+    for part in parts:
+        cause = text(part.cause, wording.colour(part.cause))
+        rows.add_row(units.seconds(part.seconds), text(part.phase), cause, text(part.detail))
+    return rows
+
+
+def _actions(diagnosis: Diagnosis) -> RenderableType:
+    rows = Table.grid(padding=(0, 1))
+    for number, (action, saving) in enumerate(wording.advice(diagnosis), 1):
+        rows.add_row(f"{number}.", Text.assemble(text(action, "cyan"), "  ", text(saving, "dim")))
+    return rows
 
 
 def _bars(rows: list[dict[str, Any]], columns: int) -> RenderableType:

@@ -61,6 +61,7 @@ class Header:
     first_useful_s: float | None = None
     phases_s: Mapping[Phase, float] = field(default_factory=dict)
     diagnosis: Verdict | None = None
+    has_duration: bool = True  # Other programs log a failure without one.
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,8 +2,5 @@
 
 from typing import Any
 
-Entry = dict[str, Any]  # One request, shaped as a line of the journal.
-
-
-# What goes wrong when a line is JSON, but not of the shape that it should be.
+Entry = dict[str, Any]
 SHAPE_ERRORS = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)

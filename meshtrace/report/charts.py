@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
 from datetime import datetime, timezone
 from typing import Any
 
 from meshtrace import units
+from meshtrace.records.codec import DecodeError
+from meshtrace.records.journal import Entry, Line
 from meshtrace.records.timeline import PHASES
-from meshtrace.report import SHAPE_ERRORS, Entry, wording
-from meshtrace.report.replay import spans_of
+from meshtrace.records.verdict import Assessment, Evidence, Usage
+from meshtrace.report import wording
 from meshtrace.report.requests import Requests
 
 _COLUMNS = 48
 _MOST_ROWS = 40
+_LEAST_SHARE = 0.01  # Of a request's time. A smaller part is not worth a line.
 
 Chart = dict[str, Any]
 
 
 def over_time(requests: Requests) -> Chart | None:
     """The mean request in each stretch of time, by phase."""
-    known = [at for at in (min(requests.started_at), max(requests.started_at)) if not math.isnan(at)]
     if not requests.has_phases or len(requests) < 2:
         return None
+    known = [at for at in (min(requests.started_at), max(requests.started_at)) if not math.isnan(at)]
     count = min(_COLUMNS, len(requests))
     timed = len(set(known)) == 2 and not any(map(math.isnan, requests.started_at))
     if timed and len(requests) > _COLUMNS:
@@ -99,76 +105,65 @@ def distribution(requests: Requests, latency: dict[str, Any]) -> Chart:
     }
 
 
-def chosen(requests: Requests, agent: dict[str, Any]) -> list[tuple[str, Entry]]:
+def examples(requests: Requests, agent: dict[str, Any]) -> Iterator[tuple[str, Entry]]:
     """Requests worth drawing, each with the reason."""
+    if requests.slowest is None:
+        return
     sample, latency = list(requests.sample()), agent["latency_s"]["all_attempts"]
 
-    def nearest(entries: list[Entry], name: str) -> Entry:
-        return min(entries, key=lambda entry: abs(entry["duration_s"] - latency[name]))
+    def nearest(lines: list[Line], name: str) -> Line:
+        return min(lines, key=lambda line: abs(line.header.duration_s - latency[name]))
 
-    keys = ("phase", "domain", "cause")
-    typical = [agent["typical"][key] for key in keys] if agent["typical"] else None
+    typical = agent["typical"] or {"phase": None, "cause": None}
     alike = [
-        entry for entry in sample if [(entry.get("diagnosis") or {}).get(key) for key in keys] == typical
+        line
+        for line in sample
+        if (found := line.header.diagnosis)
+        and (found.phase, found.cause) == (typical["phase"], typical["cause"])
     ]
-    picks = [("A typical request", nearest(alike or sample, "p50")), ("The slowest", requests.slowest)]
-    picks.insert(1, ("At about p95", nearest(sample, "p95")))
-    if failed := [entry for entry in sample if entry.get("outcome", "accepted") != "accepted"]:
+    picks = [("A typical request", nearest(alike or sample, "p50"))]
+    if (slow := nearest(sample, "p95")).header != requests.slowest.header:
+        picks.append(("At about p95", slow))
+    picks.append(("The slowest", requests.slowest))
+    if failed := [line for line in sample if line.header.outcome != "accepted"]:
         picks.append(("One that was not accepted", nearest(failed, "p50")))
-    distinct = [pick for at, pick in enumerate(picks) if at != 1 or pick[1] != requests.slowest]
-    return [pick for at, pick in enumerate(distinct) if all(pick[1] != other for _, other in distinct[:at])]
+    for at, (title, line) in enumerate(picks):
+        if all(line.header != earlier.header for _, earlier in picks[:at]):
+            with contextlib.suppress(DecodeError):  # A plain latency, or damaged spans.
+                yield title, line.entry()
 
 
-def waterfall(entry: Entry) -> Chart | None:
-    """None where the entry has nothing to draw, or is damaged."""
-    try:
-        spans, total_s = spans_of(entry), entry["duration_s"] or 1
-        split = {span["parent"] for span in spans if span["kind"] == "stage"}
-        # A model call is drawn as its stages, and what is too short to see is left out.
-        visible = [
-            span
-            for at, span in enumerate(spans)
-            if at and at not in split and span["duration_s"] >= total_s / 500
-        ]
-        longest = sorted(visible, key=lambda span: -span["duration_s"])[:_MOST_ROWS]
-        rows = [
-            {
-                "label": span["phase"]
-                if span["name"] == span["phase"]
-                else f"{span['phase']} {span['name']}"[:200],
-                "phase": span["phase"] if span["phase"] in PHASES else "other",
-                "start": min(max(span["start_s"] / total_s, 0), 1),
-                "length": min(span["duration_s"] / total_s, 1),
-                "duration_s": span["duration_s"],
-                "critical": span.get("critical_s", 1) > 0,
-            }
-            for span in sorted(longest, key=lambda span: span["start_s"])
-        ]
-        diagnosis = entry.get("diagnosis") or {}
-        figures = {
-            one["name"]: (
-                str(one["name"]).replace("_", " "),
-                wording.figure(one["value"], one["unit"]),
-                str(one["source"]),
-            )
-            for one in (*(diagnosis.get("evidence") or ()), *(entry.get("readings") or ()))[:_MOST_ROWS]
-            if one["name"] != "phase_time" and math.isfinite(one["value"])
+def waterfall(assessment: Assessment) -> Chart:
+    spans, diagnosis = assessment.timeline.spans, assessment.diagnosis
+    root, total_s = spans[0], spans[0].duration_s or 1
+    split = {span.parent for span in spans if span.kind == "stage"}
+    # A model call is drawn as its stages, and what is too short to see is left out.
+    visible = [at for at in range(1, len(spans)) if at not in split and spans[at].duration_s >= total_s / 500]
+    longest = sorted(visible, key=lambda at: -spans[at].duration_s)[:_MOST_ROWS]
+    rows = [
+        {
+            "label": span.phase if span.name == span.phase else f"{span.phase} {span.name}"[:200],
+            "phase": span.phase,
+            "start": min(max((span.start_ns - root.start_ns) / units.NS_PER_S / total_s, 0), 1),
+            "length": min(span.duration_s / total_s, 1),
+            "duration_s": span.duration_s,
+            "critical": assessment.critical_ns[at] > 0,
         }
-        return {
-            "name": str(entry.get("name")),
-            "duration_s": entry["duration_s"],
-            "outcome": entry.get("outcome", "accepted"),
-            "trace_id": str(entry.get("trace_id") or ""),
-            "summary": str(diagnosis.get("summary") or f"bound by {wording.verdict(diagnosis)}")[:500],
-            "detail": str(diagnosis.get("detail") or "")[:2000],
-            "levers": [str(lever)[:2000] for lever in diagnosis.get("levers") or ()][:10],
-            "warnings": [str(warning) for warning in diagnosis.get("warnings") or ()][:10],
-            "rows": rows,
-            "hidden": len(visible) - len(rows),
-            "figures": list(figures.values()),
-        }
-    except SHAPE_ERRORS:
-        return None
+        for at, span in sorted(((at, spans[at]) for at in longest), key=lambda one: one[1].start_ns)
+    ]
+    readings: list[Evidence | Usage] = [*diagnosis.evidence, *assessment.usage]
+    figures = {
+        one.name: (one.name.replace("_", " "), wording.figure(one.value, one.unit), one.source)
+        for one in readings[:_MOST_ROWS]
+        if one.name != "phase_time"
+    }
+    return {
+        "summary": diagnosis.summary or f"bound by {wording.verdict(asdict(diagnosis))}",
+        "parts": [part for part in diagnosis.breakdown if part.seconds >= _LEAST_SHARE * total_s],
+        "rows": rows,
+        "hidden": len(visible) - len(rows),
+        "figures": list(figures.values()),
+    }
 
 
 def _clock(at: float, span_s: float) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import compress
+from operator import methodcaller
 from statistics import NormalDist
 from typing import Any
 
@@ -19,44 +20,44 @@ from meshtrace.report.requests import Agents, Requests
 
 SCHEMA = 1
 _FALSE_ALARMS = 0.05
-_LEAST_MOVE = 0.005  # Of a request's time. With enough requests, any trifle is significant.
+_LEAST_MOVE = 0.005  # Of a request's time. With enough requests, any small change is significant.
 
 Row = dict[str, Any]
 Interval = tuple[float, float, float]  # An estimate, and its lower and upper bound.
 
 
-def compare(before: Agents, after: Agents, fail_over: float | None = None) -> dict[str, Any]:
+def compare(before: Agents, after: Agents, max_regression: float | None = None) -> dict[str, Any]:
     pairs = [(before[name], after[name]) for name in before if name in after]
     if not pairs and len(before) == len(after) == 1:
         pairs = [(*before.values(), *after.values())]  # type: ignore[list-item]
     if not pairs:
-        raise InputError(
-            f"no agent is on both sides: one has {', '.join(before)}; the other, {', '.join(after)}"
-        )
-    rows = sum(5 + len(_phases(*pair)) for pair in pairs)
+        raise InputError(f"no agent is on both sides. A has {', '.join(before)}. B has {', '.join(after)}")
+    rows = sum(5 + len(_phases(*pair)) + len(_causes(*pair)) for pair in pairs)
     z = NormalDist().inv_cdf(1 - _FALSE_ALARMS / 2 / rows)
-    agents = [_agent(*pair, z, fail_over) for pair in pairs]
-    if fail_over is not None and all(agent["verdict"] == "too few requests" for agent in agents):
-        raise InputError("a gate needs at least 2 accepted requests on each side")
+    agents = [_agent(*pair, z, max_regression) for pair in pairs]
+    if max_regression is not None and all(agent["verdict"] == "too few requests" for agent in agents):
+        raise InputError("--max-regression needs at least 2 accepted requests on each side")
     paired = {requests.name for pair in pairs for requests in pair}
     return {
         "schema": SCHEMA,
         "agents": agents,
         "on_one_side_only": sorted((before.keys() | after.keys()) - paired),
-        "fail_over": fail_over,
+        "max_regression": max_regression,
+        "fail_over": max_regression,  # Its earlier name.
         "failed": any(agent["failures"] for agent in agents),
     }
 
 
-def _agent(before: Requests, after: Requests, z: float, fail_over: float | None) -> dict[str, Any]:
+def _agent(before: Requests, after: Requests, z: float, max_regression: float | None) -> dict[str, Any]:
     masks = [bytes(code == 0 for code in side.outcomes) for side in (before, after)]
 
     def accepted(column: Callable[[Requests], Sequence[float]]) -> list[list[float]]:
         return [list(compress(column(side), mask)) for side, mask in zip((before, after), masks, strict=True)]
 
-    acceptance = _row("acceptance", *(_rate(sum(mask), len(mask), z) for mask in masks))
+    rates = (_rate(side.outcomes.count(0), side.attempts, z) for side in (before, after))
+    acceptance = _row("acceptance", *rates)
     durations = [sorted(side) for side in accepted(lambda side: side.durations_s)]
-    latency, phases = [], []
+    latency, phases, causes = [], [], []
     if min(map(len, durations)) >= 2:
         latency.append(_means("mean, accepted", durations[0], durations[1], z))
         for percent in (50, 95):
@@ -65,12 +66,15 @@ def _agent(before: Requests, after: Requests, z: float, fail_over: float | None)
                     _row(f"p{percent}, accepted", *(_percentile(side, percent, z) for side in durations))
                 )
         for phase in _phases(before, after):
-            first, second = accepted(lambda side, phase=phase: side.phase_column(phase))  # type: ignore[misc]
+            first, second = accepted(methodcaller("phase_column", phase))
             phases.append(_means(phase, first, second, z))
+        for cause in _causes(before, after):
+            first, second = accepted(methodcaller("cause_column", cause))
+            causes.append(_means(cause, first, second, z))
     of_accepted = list(latency)
     if min(len(before), len(after)) >= 2:
         latency.append(_means("mean, all attempts", before.durations_s, after.durations_s, z))
-    for row in (*latency, *phases):
+    for row in (*latency, *phases, *causes):
         row["moved"] = row["moved"] and abs(row["change"]) >= _LEAST_MOVE * latency[0]["before"]
 
     slower = [row for row in latency if row["moved"] and row["change"] > 0]
@@ -89,21 +93,22 @@ def _agent(before: Requests, after: Requests, z: float, fail_over: float | None)
         )
 
     failures = []
-    if fail_over is not None:
+    if max_regression is not None:
         failures += ["the acceptance rate fell"] if acceptance["fell"] else []
         failures += [
-            f"{row['name']} rose by more than {fail_over * 100:g}%"
+            f"{row['name']} rose by more than {max_regression * 100:g}%"
             for row in slower
-            if row["change"] > fail_over * row["before"]
+            if row["change"] > max_regression * row["before"]
         ]
     return {
         "name": before.name,
-        "attempts": [len(before), len(after)],
+        "attempts": [before.attempts, after.attempts],
         "verdict": verdict,
         "failures": failures,
         "acceptance": acceptance,
         "latency_s": latency,
-        "phases_s": sorted(phases, key=lambda row: (not row["moved"], -abs(row["change"]))),
+        "phases_s": sorted(phases, key=_largest_move_first),
+        "causes_s": sorted(causes, key=_largest_move_first),
     }
 
 
@@ -111,6 +116,16 @@ def _phases(*sides: Requests) -> list[str]:
     if not all(side.has_phases for side in sides):
         return []
     return [phase for phase in PHASES if any(any(side.phase_column(phase)) for side in sides)]
+
+
+def _causes(*sides: Requests) -> list[str]:
+    if any(side.with_breakdown < len(side) for side in sides):
+        return []
+    return sorted({cause for side in sides for _, _, cause in side.parts})
+
+
+def _largest_move_first(row: Row) -> tuple[bool, float]:
+    return not row["moved"], -abs(row["change"])
 
 
 def _row(name: str, before: Interval, after: Interval) -> Row:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from meshtrace.records.journal import Line
 from meshtrace.records.timeline import WAITING_PHASES
 from meshtrace.report import SHAPE_ERRORS, Entry
 from meshtrace.report.replay import spans_of
-from meshtrace.report.requests import Requests
 from meshtrace.report.what_if import Change
 from meshtrace.report.wording import percent
 
@@ -66,13 +66,14 @@ class _Candidate(NamedTuple):
     entries: list[Entry]  # Those that it would help.
 
 
-def levers(requests: Requests) -> list[dict[str, Any]]:
-    total_s = sum(requests.durations_s)
-    if not requests.has_phases or not total_s:
-        return []
-    sample = [entry for entry in requests.sample() if _replays(entry)]
+def levers(count: int, total_s: float, lines: Iterable[Line]) -> list[dict[str, Any]]:
+    sample = [line.to_json() for line in lines if line.header.phases_s and _replays(line.to_json())]
     sampled_s = sum(entry["duration_s"] for entry in sample)
-    found = [(*_AVOIDABLE[cause], None, saved_s) for cause, saved_s in requests.avoidable_s.items()]
+    found = [
+        (*advice, None, sum(_avoidable_s(entry, cause) for entry in sample) / sampled_s * total_s)
+        for cause, advice in _AVOIDABLE.items()
+        if sampled_s
+    ]
     candidates = (*_of_phases(sample), *_of_tools(sample)) if sampled_s else ()
     for lever, assumption, warning, change, entries in candidates:
         saved_s = sum(entry["duration_s"] - change.duration_s(entry) for entry in entries)
@@ -83,12 +84,20 @@ def levers(requests: Requests) -> list[dict[str, Any]]:
             "assuming": assumption,
             "will_not_help": warning,
             "saves_s": saved_s,
-            "saves_each_s": saved_s / len(requests),
+            "saves_each_s": saved_s / count,
             "share": saved_s / total_s,
         }
         for lever, assumption, warning, saved_s in sorted(found, key=lambda one: -one[3])
         if saved_s >= _LEAST_SHARE * total_s
     ]
+
+
+def _avoidable_s(entry: Entry, cause: str) -> float:
+    diagnosis = entry.get("diagnosis") or {}
+    listed = diagnosis.get("evidence") or () if diagnosis.get("cause") == cause else ()
+    evidence = {one["name"]: one["value"] for one in listed}
+    share = min(evidence.get("repeated_tokens", 0) / (evidence.get("prompt_tokens") or 1), 1)
+    return float(evidence.get("repeated_time", share * evidence.get("phase_time", 0)))
 
 
 def _replays(entry: Entry) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from meshtrace import units
-from meshtrace.export.console import WARNING_TEXTS, advice, printable
+from meshtrace.export.console import printable
 from meshtrace.report import charts, percentiles, wording
 from meshtrace.report.requests import Agents
 from meshtrace.version import __version__
@@ -32,12 +32,10 @@ def render(template: str, **values: Any) -> str:
     }
     pages.filters |= {
         "percent": wording.percent,
-        "advice": advice,
         "width": lambda share: f"{100 * share:.3f}%",
     }
     pages.globals |= {
         "wording": wording,
-        "warning_texts": WARNING_TEXTS,
         "fewest_for": percentiles.fewest_for,
     }
     return pages.get_template(template).render(version=__version__, **values)
@@ -47,13 +45,14 @@ def report_page(report: dict[str, Any], agents: Agents) -> str:
     sections = []
     for agent in report["agents"][:_MOST_AGENTS]:
         requests = agents[agent["name"]]
-        drawn = ((title, charts.waterfall(entry)) for title, entry in charts.chosen(requests, agent))
-        sections.append(
-            agent
-            | {
-                "over_time": charts.over_time(requests),
-                "distribution": charts.distribution(requests, agent["latency_s"]["all_attempts"]),
-                "waterfalls": [(title, chart) for title, chart in drawn if chart],
-            }
-        )
+        latency = agent["latency_s"]["all_attempts"]
+        drawn = {
+            "over_time": charts.over_time(requests),
+            "distribution": latency and charts.distribution(requests, latency),
+            "waterfalls": [
+                (title, entry, charts.waterfall(entry.assessment))
+                for title, entry in charts.examples(requests, agent)
+            ],
+        }
+        sections.append(agent | drawn)
     return render("report.html", report=report, sections=sections, others=report["agents"][_MOST_AGENTS:])

@@ -7,29 +7,35 @@ import json
 import math
 import random
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import get_args
 
+from meshtrace.records.journal import Line, Verdict, known_phase, unix_time
 from meshtrace.records.timeline import PHASES, Outcome
-from meshtrace.report import Entry
-from meshtrace.report.selection import Selection, unix_time
+from meshtrace.report.selection import Selection
 
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
 MOST_AGENTS = 100
 OTHER_AGENTS = "_other"
-_OUTCOME_CODES = {outcome: code for code, outcome in enumerate(OUTCOMES)}
 _PHASE_COLUMNS: dict[str, int] = {phase: column for column, phase in enumerate(PHASES)}
-_MOST_KINDS = 255  # Of verdicts, and of readings.
+_MOST_KINDS = 255  # Of verdicts, of parts, and of readings.
 _SAMPLED = 2000  # Whole requests kept at random, among all the agents.
-_LONGEST_S = 1e9
-_FIXABLE = {"redundant_calls", "prefix_cache_miss"}
-_DOMAIN_FIGURES = {
+_DOMAIN_FIGURES = (
     *(f"{domain}_{figure}" for domain in ("hbm", "dram") for figure in ("bandwidth", "ceiling")),
     *(f"{domain}_{figure}" for domain in ("pcie", "network") for figure in ("rx", "ceiling")),
-}
+)
 
-Verdict = tuple[str, str, str]
+Attribution = tuple[str, str, str]  # A phase, a domain and a cause.
+
+
+@dataclass(slots=True)
+class PartColumn:
+    """The requests that have one kind of part, and their seconds in it."""
+
+    requests: array[int] = field(default_factory=lambda: array("I"))
+    seconds: array[float] = field(default_factory=lambda: array("f"))
 
 
 class Requests:
@@ -39,13 +45,15 @@ class Requests:
         self.first_useful_s = array("d")
         self.started_at = array("d")
         self.outcomes = bytearray()
+        self.untimed: Counter[str] = Counter()  # Failures with no latency, by outcome. No column has them.
         self.verdict_codes = bytearray()
-        self.verdicts: dict[Verdict | None, int] = {None: 0}
+        self.verdicts: dict[Attribution | None, int] = {None: 0}
+        self.parts: dict[Attribution, PartColumn] = {}
+        self.with_breakdown = 0
         self.warnings: Counter[str] = Counter()
         self.bundles: set[str] = set()
         self.figures: dict[tuple[str, str, str], list[float]] = {}  # Each one's count, sum and peak.
-        self.avoidable_s: dict[str, float] = defaultdict(float)  # By cause, where the evidence says how much.
-        self.slowest: Entry = {"duration_s": -1}
+        self.slowest: Line | None = None
         self.has_phases = False
         self._phases_s = array("f")
         self._sample: list[tuple[float, str]] = []
@@ -53,70 +61,74 @@ class Requests:
     def __len__(self) -> int:
         return len(self.durations_s)
 
+    @property
+    def attempts(self) -> int:
+        return len(self) + self.untimed.total()
+
     def phase_column(self, phase: str) -> array[float]:
         return self._phases_s[_PHASE_COLUMNS[phase] :: len(PHASES)]
 
-    def sample(self) -> Iterator[Entry]:
-        """All the requests, or a fair draw from them."""
-        return (json.loads(text) for _, text in sorted(self._sample))
+    def cause_column(self, cause: str) -> array[float]:
+        column = array("f", [0]) * len(self)
+        for part in (part for key, part in self.parts.items() if key[2] == cause):
+            for index, spent_s in zip(part.requests, part.seconds, strict=True):
+                column[index] += spent_s
+        return column
 
-    def add(self, entry: Entry) -> None:
-        """Raises before anything is changed, if the entry is of the wrong shape."""
-        duration_s, useful_s = entry["duration_s"], entry.get("first_useful_s")
-        if not 0 <= duration_s < _LONGEST_S or duration_s is True or not 0 <= (useful_s or 0) < _LONGEST_S:
-            raise ValueError("its duration is negative or not a number")
-        if (outcome := _OUTCOME_CODES.get(entry.get("outcome", "accepted"))) is None:
-            raise ValueError("its outcome is not known")
-        row, phases = [0.0] * len(PHASES), entry.get("phases_s") or {}
-        for phase, spent_s in phases.items():
-            if not 0 <= spent_s < _LONGEST_S:
-                raise ValueError("a phase's time is negative or not a number")
-            row[_PHASE_COLUMNS.get(phase, -1)] += spent_s  # A later release's phase counts as `other`.
-        diagnosis, verdict = entry.get("diagnosis") or {}, None
-        warnings = tuple(map(str, diagnosis.get("warnings") or ()))
-        if diagnosis:
-            verdict = str(diagnosis["phase"]), str(diagnosis["domain"]), str(diagnosis["cause"])
-        figures = [
-            ((one["name"], str(one.get("device", "")), str(one["source"])), value)
-            for one in entry.get("readings") or diagnosis.get("evidence") or ()
-            if one["name"] in _DOMAIN_FIGURES and 0 <= (value := one["value"]) < 1e18
-        ]
-        if verdict and verdict[2] in _FIXABLE:
-            self.avoidable_s[verdict[2]] += _avoidable_s(diagnosis)
+    def sample(self) -> Iterator[Line]:
+        """All the requests, or a random sample of them."""
+        return (Line(json.loads(text)) for _, text in sorted(self._sample))
 
-        self.durations_s.append(duration_s)
-        self.first_useful_s.append(math.nan if useful_s is None else useful_s)
-        self.started_at.append(unix_time(entry.get("started_at")))
-        self.outcomes.append(outcome)
+    def add(self, line: Line) -> None:
+        request, readings = line.header, line.readings(_DOMAIN_FIGURES)  # A bad line raises here.
+        if request.bundle and len(self.bundles) < _MOST_KINDS:
+            self.bundles.add(request.bundle)
+        if not request.has_duration:
+            self.untimed[request.outcome] += 1
+            return
+        self._add_verdict(request.diagnosis)
+        self.durations_s.append(request.duration_s)
+        self.first_useful_s.append(math.nan if request.first_useful_s is None else request.first_useful_s)
+        self.started_at.append(unix_time(request.started_at))
+        self.outcomes.append(OUTCOMES.index(request.outcome))
+        row = [0.0] * len(PHASES)
+        for phase, spent_s in request.phases_s.items():
+            row[_PHASE_COLUMNS[known_phase(phase)]] += spent_s
         self._phases_s.extend(row)
-        self.has_phases = self.has_phases or bool(phases)
-        if (code := self.verdicts.get(verdict)) is None:
-            code = (
-                self.verdicts.setdefault(verdict, len(self.verdicts))
-                if len(self.verdicts) < _MOST_KINDS
-                else 0
-            )
-        self.verdict_codes.append(code)
-        for warning in warnings:
-            self.warnings[warning] += 1
-        for key, value in figures:
-            if totals := self.figures.get(key):
-                totals[0] += 1
-                totals[1] += value
-                if value > totals[2]:
-                    totals[2] = value
+        self.has_phases = self.has_phases or bool(request.phases_s)
+        for one in readings:
+            if totals := self.figures.get(key := (one.name, one.device, one.source)):
+                totals[:] = totals[0] + 1, totals[1] + one.value, max(totals[2], one.value)
             elif len(self.figures) < _MOST_KINDS:
-                self.figures[key] = [1, value, value]
-        if (bundle := entry.get("bundle")) and len(self.bundles) < _MOST_KINDS:
-            self.bundles.add(str(bundle))
-        if duration_s > self.slowest["duration_s"]:
-            self.slowest = entry
+                self.figures[key] = [1, one.value, one.value]
+        if self.slowest is None or request.duration_s > self.slowest.header.duration_s:
+            self.slowest = line
 
-    def offer(self, entry: Entry, text: str | None, ticket: float, room: int) -> None:
+    def _add_verdict(self, verdict: Verdict | None) -> None:
+        if verdict is None:
+            self.verdict_codes.append(0)
+            return
+        key: Attribution = verdict.phase, verdict.domain, verdict.cause
+        if len(self.verdicts) < _MOST_KINDS:
+            self.verdicts.setdefault(key, len(self.verdicts))
+        self.verdict_codes.append(self.verdicts.get(key, 0))
+        for warning in verdict.warnings:
+            self.warnings[warning] += 1
+        self.with_breakdown += bool(verdict.breakdown)
+        index = len(self.durations_s)
+        for part in verdict.breakdown:
+            key = part.phase, part.domain, part.cause
+            if key not in self.parts and len(self.parts) < _MOST_KINDS:
+                self.parts[key] = PartColumn()
+            if column := self.parts.get(key):
+                column.requests.append(index)
+                column.seconds.append(part.seconds)
+
+    def offer(self, line: Line, text: str | None, ticket: float, room: int) -> None:
         """Keeps the requests with the highest tickets."""
         sample = self._sample
         if len(sample) < room or ticket > sample[0][0]:
-            heapq.heappush(sample, (ticket, text or json.dumps(entry)))
+            heapq.heappush(sample, (ticket, text or json.dumps(line.to_json())))
         while len(sample) > room:
             heapq.heappop(sample)
 
@@ -128,22 +140,18 @@ class Agents(dict[str, Requests]):
         self._admits = selection.admits if selection and selection != Selection() else None
         self._ticket = random.Random(1).random
 
-    def add(self, entry: Entry, text: str | None = None) -> Requests | None:
-        if self._admits and not self._admits(entry):
+    def add(self, line: Line, text: str | None = None) -> Requests | None:
+        """Gives the agent's requests, if the line is now in their columns."""
+        if self._admits and not self._admits(line.header):
             self.left_out += 1
             return None
-        name = str(entry.get("name") or "request")
+        name = line.header.name or "request"
         if name not in self and len(self) >= MOST_AGENTS:
             name = OTHER_AGENTS
-        requests = self.get(name) or Requests(name)
-        requests.add(entry)
+        requests = self[name] if name in self else Requests(name)
+        requests.add(line)
         self[name] = requests
-        requests.offer(entry, text, self._ticket(), max(_SAMPLED // len(self), 50))
+        if not line.header.has_duration:
+            return None
+        requests.offer(line, text, self._ticket(), max(_SAMPLED // len(self), 50))
         return requests
-
-
-def _avoidable_s(diagnosis: Entry) -> float:
-    evidence = {one["name"]: one["value"] for one in diagnosis.get("evidence") or ()}
-    share = min(evidence.get("repeated_tokens", 0) / (evidence.get("prompt_tokens") or 1), 1)
-    spent_s = float(evidence.get("repeated_time", share * evidence.get("phase_time", 0)))
-    return spent_s if 0 <= spent_s < _LONGEST_S else 0

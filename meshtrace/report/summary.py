@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
-from itertools import compress
+from itertools import compress, groupby
 from typing import Any
 
 from meshtrace.records.timeline import PHASES
@@ -34,28 +34,49 @@ def summarise(requests: Requests) -> dict[str, Any]:
     phases = {phase: spent_s for phase in PHASES if (spent_s := sum(requests.phase_column(phase)))}
     verdicts = _verdicts(requests, range(total))
     slowest = heapq.nlargest(math.ceil(total / 20), range(total), key=durations_s.__getitem__)
-    counts = {outcome: requests.outcomes.count(code) for code, outcome in enumerate(OUTCOMES)}
+    counts = {
+        name: requests.outcomes.count(code) + requests.untimed[name] for code, name in enumerate(OUTCOMES)
+    }
     return {
         "name": requests.name,
-        "attempts": total,
+        "attempts": requests.attempts,
+        "attempts_without_latency": requests.untimed.total(),
         "from": _stamp(min(_known(requests.started_at), default=None)),
         "to": _stamp(max(_known(requests.started_at), default=None)),
         "bundles": sorted(requests.bundles),
         "outcomes": {
-            outcome: {"count": count, "share": count / total} for outcome, count in counts.items() if count
+            outcome: {"count": count, "share": count / requests.attempts}
+            for outcome, count in counts.items()
+            if count
         },
         "latency_s": latency,
         "phases": [
             {"phase": phase, "mean_s": spent_s / total, "share": spent_s / (total_s or 1)}
             for phase, spent_s in sorted(phases.items(), key=lambda item: -item[1])
         ],
+        "breakdown": sorted(_breakdown(requests, total_s), key=lambda part: -part["seconds"]),
+        "requests_with_breakdown": requests.with_breakdown,
         "verdicts": verdicts,
         "typical": verdicts[0] if verdicts else None,
         "slowest_5_percent": next(iter(_verdicts(requests, slowest)), None),
         "warnings": dict(requests.warnings.most_common()),
         "domains": list(_domains(requests)),
-        "levers": levers(requests),
+        "levers": levers(total, total_s, requests.sample()),
     }
+
+
+def _breakdown(requests: Requests, total_s: float) -> Iterable[dict[str, Any]]:
+    for (phase, domain, cause), column in requests.parts.items():
+        spent_s = sum(column.seconds)
+        yield {
+            "phase": phase,
+            "domain": domain,
+            "cause": cause,
+            "seconds": spent_s,
+            "mean_s": spent_s / len(requests),
+            "share": spent_s / (total_s or 1),
+            "requests": sum(1 for _ in groupby(column.requests)),
+        }
 
 
 def _known(times: Iterable[float]) -> Iterable[float]:
@@ -67,7 +88,7 @@ def _stamp(at: float | None) -> str | None:
 
 
 def _verdicts(requests: Requests, indexes: Sequence[int]) -> list[dict[str, Any]]:
-    """The commonest first."""
+    """The most common first."""
     kinds = list(requests.verdicts)
     counts = Counter(map(requests.verdict_codes.__getitem__, indexes))
     return [

@@ -167,7 +167,7 @@ class WhatIf:
             left_out.append(
                 "A shorter context also makes each step faster, but these calls do not show by how much."
             )
-        pairs = zip(self._durations_s[agent], self._sensitivities[agent], strict=True)
+        pairs = zip(self._durations_s.get(agent, ()), self._sensitivities[agent], strict=True)
         return {
             "change": self.text,
             "latency_s": spread(max(one_s + slope * (context_s or 0), 0) for one_s, slope in pairs),

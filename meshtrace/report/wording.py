@@ -5,15 +5,27 @@ from __future__ import annotations
 from typing import Any
 
 from meshtrace import units
+from meshtrace.export.console import WARNING_TEXTS
+from meshtrace.records.verdict import Diagnosis
+from meshtrace.report.percentiles import fewest_for
 
 DOMAINS = {"hbm": "HBM", "pcie": "PCIe", "dram": "DRAM", "network": "Network"}
 LATENCIES = {
     "all_attempts": "All attempts",
     "accepted": "Accepted",
     "first_useful": "First useful content",
-    "cold": "Cold (paid a load)",
+    "cold": "Cold (the model had to load)",
     "warm": "Warm",
 }
+ABOUT_LEVERS = (
+    "Each saving is estimated by replaying the requests with that one change, so they do not add up."
+)
+ABOUT_REJECTIONS = (
+    "A rejected answer failed its task's check, which is about the model's quality and not its speed. "
+    "Give your own checks with --tasks, or lower --min-accepted."
+)
+_LEAST_SHARE = 0.005  # Of all the time. A smaller part is not worth a line.
+_MOST_CAUSES = 3
 MEANINGS = {
     "saturated": "memory delivers the weights as fast as it can",
     "inefficient_kernels": "the GPU is busy, yet far below its bandwidth",
@@ -40,13 +52,73 @@ MEANINGS = {
 
 
 def verdict(found: dict[str, Any]) -> str:
+    named = "cause unknown" if found["cause"] == "unknown" else found["cause"]
+    return f"{found['phase']}{_place(found)}: {named}"
+
+
+def cause(found: dict[str, Any]) -> str:
+    return f"{found['cause']}{_place(found)}"
+
+
+def _place(found: dict[str, Any]) -> str:
     domain = DOMAINS.get(found["domain"])
-    where = f" in {domain.replace('Network', 'the network')}" if domain else ""
-    return f"{found['phase']}{where}: {'cause unknown' if found['cause'] == 'unknown' else found['cause']}"
+    return f" in {domain.replace('Network', 'the network')}" if domain else ""
 
 
 def meaning(found: dict[str, Any]) -> str:
     return MEANINGS.get(found["cause"], "")
+
+
+def colour(cause: str) -> str:
+    return "#9aa4ae" if cause == "unknown" else "#0072b2"
+
+
+def warning(name: str) -> str:
+    return WARNING_TEXTS.get(name, name)
+
+
+def parts_of(agent: dict[str, Any], phase: str) -> list[dict[str, Any]]:
+    return [part for part in agent["breakdown"] if part["phase"] == phase and part["share"] >= _LEAST_SHARE]
+
+
+def main_causes(cell: dict[str, Any]) -> list[tuple[str, float | None]]:
+    """Of a bench cell, each with its share of the time. Older results have only the verdict."""
+    shares: dict[str, float] = {}
+    for part in cell["breakdown"]:
+        shares[part["cause"]] = shares.get(part["cause"], 0) + part["share"]
+    largest = sorted(shares.items(), key=lambda item: -item[1])[:_MOST_CAUSES]
+    if not largest:
+        return [(cell["verdict"]["cause"], None)] if cell["verdict"] else []
+    return [(name, share) for name, share in largest if share >= 0.05]
+
+
+def rejections(cell: dict[str, Any]) -> list[str]:
+    return [f"{count} rejected ({reason})" for reason, count in list(cell["rejections"].items())[:4]]
+
+
+def gaps(agent: dict[str, Any]) -> list[str]:
+    """What the data does not show."""
+    untimed, attempts = agent["attempts_without_latency"], agent["attempts"]
+    notes = [f"No latency was recorded for {untimed:,} of the failed attempts."] if untimed else []
+    if not agent["phases"]:
+        notes.append("This data has latencies only, so it has no phases and no verdict.")
+    elif without := attempts - untimed - agent["requests_with_breakdown"]:
+        notes.append(f"{without:,} of {attempts:,} requests were recorded without a breakdown by cause.")
+    return notes
+
+
+def advice(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    """Each action with its saving. A line of the first release has only the texts."""
+    return [(lever, "") for lever in diagnosis.levers]
+
+
+def lever_saving(lever: dict[str, Any]) -> str:
+    return units.seconds(lever["saves_each_s"])
+
+
+def predicted(trial: dict[str, Any], percent: int) -> str:
+    figures = trial["latency_s"]
+    return units.seconds(figures[f"p{percent}"]) + ("*" if figures["n"] < fewest_for(percent) else " ")
 
 
 def outcomes(agent: dict[str, Any]) -> str:
@@ -74,7 +146,7 @@ def small_samples(agent: dict[str, Any]) -> str:
     thin = sorted({one["n"] for one in agent["latency_s"].values() if one and "note" in one})
     if not thin:
         return ""
-    return "* The sample is too small (p95 needs 20 requests, p99 needs 100), so this is just the slowest."
+    return "* The sample is too small (p95 needs 20 requests, p99 needs 100), so this is the slowest request."
 
 
 def figure(value: float, unit: str) -> str:

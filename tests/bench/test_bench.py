@@ -88,7 +88,35 @@ def test_the_highest_load_that_meets_the_objective_and_what_binds_beyond_it(
 def test_a_truncated_cell_is_invalid_and_broken_contracts_meet_no_objective(command, slots, options):
     slots.context = 300
     output = command(*options[:-2], "--input-tokens", "200,1k", "--concurrency", 1, "--slo", "9s")
-    assert "0 of 4 requests were accepted" in output and "truncated: the engine counted 300 tokens" in output
+    assert (
+        "0 of 4 requests were accepted (4 rejected)" in output
+        and "truncated: the engine counted 300 tokens" in output
+    )
+
+
+def test_rejections_are_shown_with_their_reason(as_json, command, slots, options, tmp_path):
+    write(options[-1], [{"name": "nut", "prompt": "Name a nut.", "matches": "almond"}])
+    options += ["--concurrency", 1]
+    reason = "nut: the answer does not match the task's pattern, and --output-tokens cut it off"
+    output = command(*options)
+    assert "n OK Rej Err T/o" in output and "1 at once 4 0 4 0 0" in output
+    assert (
+        f"4 rejected ({reason})" in output and "4 rejected (nut" in (tmp_path / "out/report.html").read_text()
+    )
+    assert as_json(*options, "--resume")["cells"][0]["rejections"] == {reason: 4}
+
+
+def test_the_app_s_own_journal_gets_none_of_the_load(command, slots, options, tmp_path, monkeypatch):
+    monkeypatch.setenv("MESHTRACE_JOURNAL", str(tmp_path / "production"))
+    command(*options, "--concurrency", 1)
+    assert not (tmp_path / "production").exists()
+
+
+def test_damaged_results_are_refused_by_the_name_of_the_field(command, slots, options, tmp_path):
+    command(*options, "--concurrency", 1)
+    results = tmp_path / "out/results.json"
+    results.write_text(results.read_text().replace('"busy_s"', '"other"'))
+    assert "runs[0].busy_s is missing" in command(*options, "--concurrency", 1, "--resume", status=2)
 
 
 def test_the_paced_mode_shows_a_stall_that_a_closed_loop_would_hide(as_json, slots, options):

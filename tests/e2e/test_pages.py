@@ -50,7 +50,7 @@ def test_no_error_no_request_and_no_overflow_in_light_and_dark(pages, name, head
             assert (problems, fetched) == ([], [pages[name].as_uri()])
             assert page.locator("h1").inner_text() == heading and not page.locator("img").count()
             assert page.locator(".card").first.bounding_box()["y"] < 400  # The answer comes first.
-            assert page.locator(".column > i, .heat i").first.bounding_box()["height"] > 0
+            assert page.locator(".column > i, .shares i").first.bounding_box()["height"] > 0
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
         assert len(backgrounds) == 2

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from meshtrace.records.journal import Line
 from meshtrace.report import comparison
 from meshtrace.report.requests import Agents
 from tests.support.journals import request, write
@@ -30,10 +31,10 @@ def test_which_phase_moved_and_the_gate(as_json, command, tmp_path):
     assert (agent["verdict"], tool["name"], tool["moved"], decode["moved"]) == ("worse", "tool", True, False)
     assert tool["low"] < 1.046 < tool["high"]  # The mean of that log-normal.
     assert "Failed: mean, accepted rose by more than 10%" in command(
-        "compare", before, after, "--fail-over", "10%", status=1
+        "compare", before, after, "--max-regression", "10%", status=1
     )
     command("compare", before, after, "--fail-over", "80%")
-    assert "B is better" in command("compare", after, before, "--fail-over", "10%")
+    assert "B is better" in command("compare", after, before, "--max-regression", "10%")
 
 
 @pytest.mark.parametrize("count", [3, 50])
@@ -41,7 +42,9 @@ def test_a_bundle_that_refuses_everything_at_once_does_not_win(as_json, tmp_path
     serving = [request(("decode", 0, 3 + at / 10), bundle="v1") for at in range(count)]
     refusing = [request(("assembly", 0, 0.001), outcome="rejected", bundle="v2")] * count
     path = write(tmp_path / "j", serving + refusing)
-    (agent,) = as_json("compare", "v1", "v2", "--journal", path, "--fail-over", "10%", status=1)["agents"]
+    (agent,) = as_json("compare", "v1", "v2", "--journal", path, "--max-regression", "10%", status=1)[
+        "agents"
+    ]
     assert (agent["verdict"], agent["failures"]) == ("worse", ["the acceptance rate fell"])
 
 
@@ -59,7 +62,7 @@ def test_two_samples_of_one_workload_seldom_raise_an_alarm(count, skew):
     for _ in range(trials):
         sides = Agents(), Agents()
         for side in sides:
-            [side.add(entry, "{}") for entry in workload(draw, count, skew=skew)]
+            [side.add(Line(entry), "{}") for entry in workload(draw, count, skew=skew)]
         (agent,) = comparison.compare(*sides)["agents"]
         alarms += agent["verdict"] in ("worse", "better") or any(row["moved"] for row in agent["phases_s"])
     assert alarms <= 0.05 * trials
@@ -70,5 +73,5 @@ def test_bad_input_is_named(command, tmp_path):
     assert "no request has the bundle 'v9'. There are: v1" in command(
         "compare", "v1", "v9", "--journal", path, status=2
     )
-    assert "at least 2 accepted" in command("compare", path, path, "--fail-over", "10%", status=2)
+    assert "at least 2 accepted" in command("compare", path, path, "--max-regression", "10%", status=2)
     assert "not a percentage" in command("compare", path, path, "--fail-over", "0.1", status=2)

@@ -1,3 +1,4 @@
+import base64
 import json
 
 import pytest
@@ -55,6 +56,66 @@ def test_others_spans_on_separate_lines(as_json, tmp_path, tool, model, expected
     (agent,) = as_json("report", path, "--what-if", "tool rates twice as fast")["agents"]
     assert (agent["name"], agent["attempts"], phases(agent)) == ("advisor", 1, expected)
     assert agent["what_if"][0]["latency_s"]["p50"] == 7
+
+
+def as_tempo(exports):
+    """With the older names, numbers for times, and an id in base64."""
+    spans = [one["resourceSpans"][0]["scopeSpans"][0]["spans"][0] for one in exports]
+    for span in spans:
+        span |= {key: int(span[key]) for key in ("startTimeUnixNano", "endTimeUnixNano")}
+        span["traceId"] = base64.b64encode(bytes.fromhex(span["traceId"])).decode()
+    return {"batches": [{"instrumentationLibrarySpans": [{"spans": spans}]}]}
+
+
+def as_jaeger(exports):
+    spans = [
+        {
+            "traceID": span["traceId"],
+            "spanID": span["spanId"],
+            "operationName": span["name"],
+            "references": [{"refType": "CHILD_OF", "spanID": span["parentSpanId"]}]
+            * bool(span["parentSpanId"]),
+            "startTime": int(span["startTimeUnixNano"]) // 1000,
+            "duration": (int(span["endTimeUnixNano"]) - int(span["startTimeUnixNano"])) // 1000,
+            "tags": [{"key": one["key"], "value": one["value"]["stringValue"]} for one in span["attributes"]],
+        }
+        for span in (one["resourceSpans"][0]["scopeSpans"][0]["spans"][0] for one in exports)
+    ]
+    return {"data": [{"traceID": "ab" * 16, "spans": spans}]}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("form", [as_tempo, as_jaeger])
+def test_a_trace_store_s_own_export_is_read(as_json, tmp_path, form, indent):
+    exports = [
+        export("1", "", "advisor", 0, 10, {}),
+        export("2", "1", "t", 0, 6, {"gen_ai.operation.name": "execute_tool"}),
+        export("3", "1", "m", 6, 9, {"llm.request.type": "chat"}),
+    ]
+    (tmp_path / "export").write_text(json.dumps(form(exports), indent=indent))
+    (agent,) = as_json("report", tmp_path / "export", "--trace-id", "abab")["agents"]
+    assert (agent["name"], phases(agent)) == ("advisor", {"tool": 6, "model_unsplit": 3, "other": 1})
+
+
+def test_failures_without_a_latency_are_attempts(as_json, command, tmp_path):
+    good, failed = {"latency_ms": 900, "error": None}, {"error": "timed out"}
+    before = write(tmp_path / "a", [good] * 40)
+    after = write(tmp_path / "b", [failed, good, failed | {"latency_ms": None}, good] * 10)
+    (agent,) = as_json("report", after)["agents"]
+    assert (agent["attempts"], agent["outcomes"]["error"]["share"]) == (40, 0.5)
+    assert agent["latency_s"]["all_attempts"].items() >= {"n": 20, "p50": 0.9}.items()
+    assert "acceptance rate fell" in command("compare", before, after, "--fail-over", "10%", status=1)
+    assert "no field 'latncy'" in command("report", after, "--field", "latncy", status=2)
+
+    down = write(tmp_path / "c", [failed] * 40)
+    assert "40 error (100%)" in command("report", down, "--what-if", "no queue", "--html", tmp_path / "page")
+    assert "acceptance rate fell" in command("compare", before, down, "--fail-over", "10%", status=1)
+
+
+def test_a_latency_with_its_unit_beside_it(as_json, tmp_path):
+    path = write(tmp_path / "log", [{"metrics": {"request_latency": {"value": 250, "unit": "ms"}}}])
+    for options in ([], ["--field", "metrics.request_latency"]):
+        assert as_json("report", path, *options)["agents"][0]["latency_s"]["accepted"]["p50"] == 0.25
 
 
 def test_saved_ollama_replies(as_json, tmp_path):

@@ -6,9 +6,9 @@ import argparse
 import contextlib
 import hashlib
 import os
-import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from meshtrace import settings, units
 from meshtrace.bench import cells, targets, tasks
 from meshtrace.bench.load import MOST_IN_FLIGHT, Load
 from meshtrace.bench.runner import Cell, Runner
-from meshtrace.bench.store import Store
+from meshtrace.bench.store import SERVICE, FirstRequest, Store
 from meshtrace.cli import inputs, terminal
 from meshtrace.cli.bench import view
 from meshtrace.cli.errors import CommandError
@@ -33,7 +33,9 @@ def _list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
     def convert(text: str) -> list[T]:
         parts = [part.strip() for part in text.split(",")]
         if any(part[:1] == "0" and part[1:2].isdecimal() for part in parts):
-            raise units.QuantityError(f"commas part the values in {text!r}, so write 2048 or 2k, not 2,048")
+            raise units.QuantityError(
+                f"{text!r} is read as a comma-separated list, so write 2048 or 2k, not 2,048"
+            )
         return sorted(set(map(parse, parts)))
 
     return inputs.typed(convert)
@@ -49,13 +51,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     which = target.add_mutually_exclusive_group()
     which.add_argument("--url", help="of Ollama or an OpenAI-compatible server; default: this host's Ollama")
     which.add_argument(
-        "--agent", metavar="MODULE:FUNCTION", help="your own: it takes a prompt, and gives the answer"
+        "--agent",
+        metavar="MODULE:FUNCTION",
+        help="your own function, which takes a prompt and returns the answer",
     )
     target.add_argument("--model", help="needed where the engine has several")
     target.add_argument(
-        "--tools", choices=("live", "fixtures"), default="live", help="what your agent's tools are"
+        "--tools",
+        choices=("live", "fixtures"),
+        default="live",
+        help="recorded with the results: whether the tools are live",
     )
-    target.add_argument("--allow-remote", action="store_true", help="allow an address beyond loopback")
+    target.add_argument("--allow-remote", action="store_true", help="allow an address that is not loopback")
 
     matrix = parser.add_argument_group("the matrix")
     matrix.add_argument(
@@ -66,14 +73,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="default: 512,2k,4k,8k",
     )
     matrix.add_argument(
-        "--output-tokens", type=counts, default=[128, 512], metavar="LIST", help="caps; default: 128,512"
+        "--output-tokens", type=counts, default=[128, 512], metavar="LIST", help="limits; default: 128,512"
     )
     load = matrix.add_mutually_exclusive_group()
     load.add_argument(
         "--concurrency", type=counts, default=[1, 2, 4, 8], metavar="LIST", help="default: 1,2,4,8"
     )
     load.add_argument(
-        "--rate", type=_list_of(units.parse_number), metavar="LIST", help="paced arrivals a second, instead"
+        "--rate",
+        type=_list_of(units.parse_number),
+        metavar="LIST",
+        help="requests a second, in place of --concurrency",
     )
     matrix.add_argument(
         "--requests", type=count, default=20, metavar="N", help="measured in each cell; default 20"
@@ -81,7 +91,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     matrix.add_argument("--repeat", type=count, default=1, metavar="N", help="runs of the whole matrix")
     matrix.add_argument("--tasks", metavar="FILE", help="JSON Lines, in place of the built-in mix")
     matrix.add_argument("--seed", type=int, default=1)
-    matrix.add_argument("--prefix-cache", action="store_true", help="let prompts share their start")
+    matrix.add_argument("--prefix-cache", action="store_true", help="let prompts share a prefix")
     matrix.add_argument(
         "--timeout", type=time_s, default=600.0, metavar="TIME", help="for a request; default 600s"
     )
@@ -95,12 +105,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=inputs.typed(units.parse_share),
         default=0.95,
         metavar="PERCENT",
-        help="default 95%%",
+        help="the share of answers that must pass their task's checks; default 95%%",
     )
     result.add_argument(
         "--output", type=Path, default=Path("bench-results"), metavar="FOLDER", help="default: %(default)s"
     )
-    result.add_argument("--resume", action="store_true", help="go on with the run in that folder")
+    result.add_argument("--resume", action="store_true", help="continue the run in that folder")
     result.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
@@ -108,25 +118,22 @@ def run(arguments: argparse.Namespace) -> int:
     if settings.is_disabled():
         raise CommandError("MESHTRACE_DISABLED is set, so there would be no verdicts")
     if max(arguments.concurrency) > MOST_IN_FLIGHT:
-        raise CommandError(f"--concurrency can be {MOST_IN_FLIGHT} at the most")
+        raise CommandError(f"--concurrency can be at most {MOST_IN_FLIGHT}")
     _allow_enough_sockets()
     mix = tasks.from_file(arguments.tasks) if arguments.tasks else tasks.built_in(arguments.seed)
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder, "journal")
-        lifecycle.init("meshtrace-bench", journal=scratch, console=False)  # Before the agent's module can.
-        try:
-            target = _target(arguments)
-            store = Store(arguments.output, _settings(arguments, target, mix), resume=arguments.resume)
-            runner = Runner(
-                target, mix, scratch, arguments.seed, arguments.timeout, prefix_cache=arguments.prefix_cache
-            )
-            with contextlib.closing(runner):
-                status = _measure(arguments, target, runner, store)
-            results = store.save(arguments.slo, arguments.min_accepted)
-        except OSError as error:
-            raise CommandError(f"cannot write in {arguments.output}: {error.strerror}") from error
-        finally:
-            lifecycle.shutdown(1)
+    # Before the agent's module can start it. The run has a journal of its own, so the app's gets nothing.
+    lifecycle.init(SERVICE, journal=os.devnull if "MESHTRACE_JOURNAL" in os.environ else None, console=False)
+    try:
+        target = _target(arguments)
+        store = Store(arguments.output, _settings(arguments, target, mix), resume=arguments.resume)
+        runner = Runner(target, mix, arguments.seed, arguments.timeout, prefix_cache=arguments.prefix_cache)
+        with contextlib.closing(runner):
+            status = _measure(arguments, target, runner, store)
+        results = store.save(arguments.slo, arguments.min_accepted)
+    except OSError as error:
+        raise CommandError(f"cannot write in {arguments.output}: {error.strerror}") from error
+    finally:
+        lifecycle.shutdown(1)
     if arguments.json:
         inputs.print_json(results)
     else:
@@ -173,7 +180,7 @@ def _matrix(arguments: argparse.Namespace, target: targets.Target) -> list[tuple
     loads = [Load(per_s=rate) for rate in arguments.rate or ()] or [
         Load(callers) for callers in arguments.concurrency
     ]
-    caps = arguments.output_tokens if target.takes_a_cap else [None]
+    caps = arguments.output_tokens if target.takes_max_tokens else [None]
     return [
         (repeat, Cell(length, cap, load))
         for repeat in range(1, arguments.repeat + 1)
@@ -192,11 +199,8 @@ def _measure(arguments: argparse.Namespace, target: targets.Target, runner: Runn
         return 0
     with errors.status("Loading the model, and counting its tokens"):
         first, cold = runner.first_request()
-        store.keep([first], 0)
-        store.stored["first_request"] = store.stored["first_request"] or {
-            "latency_s": first.latency_s,
-            "cold": cold,
-        }
+        store.add_to_journal([first], 0)
+        store.first_request = store.first_request or FirstRequest(first.latency_s, cold)
         store.save(arguments.slo, arguments.min_accepted)
         runner.learn_token_counts()
 
@@ -217,19 +221,19 @@ def _measure(arguments: argparse.Namespace, target: targets.Target, runner: Runn
                     if arguments.agent
                     else (time.process_time() - cpu_s) / max(time.monotonic() - started, 1)
                 )
-                result = cells.one_run(cell, timings, cores, sees_hardware=sees_hardware) | {"repeat": repeat}
-                result["engine_lost"] = bool(result["errors"]) and not target.is_up()
-                store.keep(timings, repeat)
-                store.stored["runs"].append(result)
+                result = cells.one_run(cell, repeat, timings, cores, sees_hardware=sees_hardware)
+                result = replace(result, engine_lost=bool(result.errors) and not target.is_up())
+                store.add_to_journal(timings, repeat)
+                store.runs.append(result)
                 store.save(arguments.slo, arguments.min_accepted)
                 errors.print(view.one_line(cells.across_runs([result])[0]), soft_wrap=True)
                 bars.advance(overall)
-                if result["engine_lost"]:
+                if result.engine_lost:
                     errors.print(
                         "The engine stopped answering. Start it again, and add --resume.", style="red"
                     )
                     return 1
     except KeyboardInterrupt:
-        errors.print("Interrupted. The finished cells are kept; add --resume to go on.", style="yellow")
+        errors.print("Interrupted. The finished cells are kept; add --resume to continue.", style="yellow")
         return 130
     return 0

@@ -10,10 +10,9 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from meshtrace import units
-from meshtrace.bench.store import CAUSE_COLOURS, grids
+from meshtrace.bench.store import grids
 from meshtrace.cli import terminal
 from meshtrace.cli.terminal import table, text
-from meshtrace.cli.waterfall import PHASE_STYLES
 from meshtrace.report import percentiles, wording
 
 Plain = dict[str, Any]
@@ -51,19 +50,25 @@ def _parts(results: Plain) -> Iterator[RenderableType]:
     start = "A cold load and a first request" if first["cold"] else "The first request"
     yield Text.assemble(
         text(settings["model"], "bold"),
-        f"  {start} took {units.seconds(first['latency_s'])}. The cells are warm.",
+        f"  {start} took {units.seconds(first['latency_s'])}. The model was loaded for all the cells.",
     )
     yield _figures(results["cells"])
     if notes := [
         f"{cell['cell']}: {note}"
         for cell in results["cells"]
-        for note in (cell["invalid"], *cell["warnings"], _runs(cell))
+        for note in (cell["invalid"], *cell["warnings"], *wording.rejections(cell), _runs(cell))
         if note
     ]:
         yield Text("\n").join(text(note, "yellow") for note in notes)
+    if any(cell["rejections"] for cell in results["cells"]):
+        yield text(wording.ABOUT_REJECTIONS, "dim")
 
     for grid in grids(results["cells"]):
-        heat = table(">Tokens in", *grid["loads"], caption=f"{grid['title']}: p95, and what binds.")
+        heat = table(
+            ">Tokens in",
+            *grid["loads"],
+            caption=f"{grid['title']}: p95, the phase that took longest, and the largest causes.",
+        )
         for length, row in grid["rows"]:
             heat.add_row(f"{length:,}", *map(_patch, row))
         yield heat
@@ -71,7 +76,7 @@ def _parts(results: Plain) -> Iterator[RenderableType]:
     if results["answers"]:
         accepted = wording.percent(results["least_accepted"])
         objective = f"p95 within {units.seconds(results['slo_s'])}, {accepted} accepted"
-        rows = table(">In", ">Out", "Highest load", f"Beyond it (the objective: {objective})")
+        rows = table(">In", ">Out", "Highest load", f"Why no higher (objective: {objective})")
         for answer in results["answers"]:
             beyond = answer["beyond"]
             why = f"at {beyond['load']}, {beyond['because']}" if beyond else "no higher load was tried"
@@ -92,9 +97,13 @@ def _runs(cell: Plain) -> str:
 def _patch(cell: Plain | None) -> Text:
     if cell is None or cell["invalid"]:
         return text("invalid" if cell else "not run", "dim")
-    colour = PHASE_STYLES.get(CAUSE_COLOURS.get((cell["verdict"] or {}).get("cause", ""), ""), "white")
-    phase, _, cause = _verdict(cell).partition(": ")
-    return Text(f"{_percentile(cell, 95)}\n{phase}\n").append(f" {cause} ", f"reverse {colour}")
+    patch = text(_percentile(cell, 95), "bold").append(
+        cell["verdict"]["phase"] if cell["verdict"] else "no reply"
+    )
+    for cause, share in wording.main_causes(cell):
+        label = f"{cause} {wording.percent(share)}" if share else cause
+        patch.append("\n").append("■ ", wording.colour(cause)).append_text(text(label))
+    return patch
 
 
 def _figures(pooled: list[Plain]) -> RenderableType:
@@ -104,12 +113,14 @@ def _figures(pooled: list[Plain]) -> RenderableType:
         if any(cell[key] for cell in pooled)
     }
     caption = (
-        "OK: accepted. Err, T/o: errors, timeouts. GPU, RAM: peaks. * Too few requests for this percentile."
+        "OK: accepted. Rej: rejected. Err: errors. T/o: timeouts. Out: output tokens. GPU, RAM: peak memory. "
+        "* Too few requests for this percentile."
     )
     rows = table(
         "Cell",
         ">n",
         ">OK",
+        ">Rej",
         ">Err",
         ">T/o",
         ">Wall",
@@ -125,7 +136,7 @@ def _figures(pooled: list[Plain]) -> RenderableType:
     for cell in pooled:
         rows.add_row(
             cell["cell"],
-            *(str(cell[key]) for key in ("attempted", "accepted", "errors", "timeouts")),
+            *(str(cell[key]) for key in ("attempted", "accepted", "rejected", "errors", "timeouts")),
             units.seconds(cell["wall_s"]),
             *(_percentile(cell, percent) for percent in percentiles.PERCENTS),
             f"{cell['output_tokens_made']:,}",

@@ -4,13 +4,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import json
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, BinaryIO
-
-from rich.console import Console
 
 from meshtrace import settings
 from meshtrace.cli import terminal
@@ -20,6 +13,7 @@ from meshtrace.cli.demo.agent import Advisor
 from meshtrace.cli.errors import CommandError
 from meshtrace.cli.waterfall import waterfall
 from meshtrace.hardware.calibration import StoredCeilings
+from meshtrace.records.verdict import FinishedRequest
 from meshtrace.runtime import lifecycle
 
 
@@ -30,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="Ollama, llama-server or 'transformers'; default: an engine on this host, else transformers",
     )
     parser.add_argument("--model", help=f"default: the engine's smallest, or {models.DEFAULT_MODEL}")
-    parser.add_argument("--repeat", action="store_true", help="go on until interrupted, to fill a dashboard")
+    parser.add_argument("--repeat", action="store_true", help="repeat until interrupted, to fill a dashboard")
     parser.add_argument("--journal", metavar="FILE", help="also append the requests to this journal")
 
 
@@ -38,36 +32,27 @@ def run(arguments: argparse.Namespace) -> int:
     if settings.is_disabled():
         raise CommandError("MESHTRACE_DISABLED is set, so there would be nothing to show")
     console = terminal.console()
-    with tempfile.TemporaryDirectory() as folder:
-        journal = settings.resolve(journal=arguments.journal).journal or Path(folder, "demo.jsonl")
-        model = models.choose(arguments.engine, arguments.model, console)
-        if not StoredCeilings().current().dram_bytes_per_s:
-            try:
-                calibrate(console)
-            except CommandError as error:
-                console.print(terminal.text(f"Going on without a DRAM ceiling: {error}", "yellow"))
-        with console.status("Warming up"):
-            advisor = Advisor(model)
-        lifecycle.init(settings.resolve().service_name or "meshtrace-demo", journal=journal, console=False)
+    journal = settings.resolve(journal=arguments.journal).journal  # A bad path fails before the model loads.
+    model = models.choose(arguments.engine, arguments.model, console)
+    if not StoredCeilings().current().dram_bytes_per_s:
         try:
-            with journal.open("rb") as lines:
-                lines.seek(0, 2)
-                for title, load in (itertools.cycle if arguments.repeat else iter)(advisor.loads()):
-                    _show(console, title, load, lines)
-        finally:
-            lifecycle.shutdown()
+            calibrate(console)
+        except CommandError as error:
+            console.print(terminal.text(f"Continuing without a DRAM ceiling: {error}", "yellow"))
+    with console.status("Warming up"):
+        advisor = Advisor(model)
+    lifecycle.init(settings.resolve().service_name or "meshtrace-demo", journal=journal, console=False)
+    try:
+        finished: list[FinishedRequest] = []
+        lifecycle.subscribe(finished.extend)
+        for title, load in (itertools.cycle if arguments.repeat else iter)(advisor.loads()):
+            console.rule(terminal.text(title, "bold"), align="left", style="dim")
+            with console.status("Running"):
+                load()
+                lifecycle.flush()
+            while finished:
+                assessment = finished.pop(0).assessment
+                terminal.show(console, waterfall(assessment, console.width, advice=not finished))
+    finally:
+        lifecycle.shutdown()
     return 0
-
-
-def _show(console: Console, title: str, load: Callable[[], object], lines: BinaryIO) -> None:
-    console.rule(terminal.text(title, "bold"), align="left", style="dim")
-    with console.status("Running"):
-        load()
-        lifecycle.flush()
-    entries = list(_entries(lines))
-    for entry in entries:
-        terminal.show(console, waterfall(entry, console.width, levers=entry is entries[-1]))
-
-
-def _entries(lines: BinaryIO) -> Iterator[dict[str, Any]]:
-    return (json.loads(line) for line in lines if line.strip())

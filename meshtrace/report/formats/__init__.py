@@ -1,4 +1,4 @@
-"""Reads each kind of input as entries of a journal. A new kind is one file and one line here."""
+"""Reads each kind of input as lines of a journal. A new kind is one file and one line here."""
 
 from __future__ import annotations
 
@@ -6,18 +6,23 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from meshtrace.errors import InputError
-from meshtrace.records.journal import SCHEMA
-from meshtrace.report import SHAPE_ERRORS, Entry, files
+from meshtrace.records.codec import DecodeError
+from meshtrace.records.journal import SCHEMA, Line
+from meshtrace.report import files
+from meshtrace.report.formats import jaeger, otlp_json
 from meshtrace.report.formats.latencies import Latencies
 from meshtrace.report.formats.ollama_replies import OllamaReplies
-from meshtrace.report.formats.otlp_json import OtlpJson
+from meshtrace.report.formats.traces import Traces
 
-Consumer = Callable[[Entry, "str | None"], object]  # Takes an entry, and its JSON if that is at hand.
+# Takes a line, and its JSON if that is at hand. It may raise DecodeError, before it changes anything.
+Consumer = Callable[[Line, "str | None"], object]
+
+_MOST_BAD_VALUES_AT_THE_START = 500_000
 
 
 class Converter(Protocol):
     def takes(self, value: Any, /) -> bool: ...
-    def convert(self, value: Any, /) -> Iterable[Entry]: ...
+    def convert(self, value: Any, /) -> Iterable[Line]: ...
 
 
 def read(
@@ -27,27 +32,32 @@ def read(
     unit: str | None = None,
     advance: Callable[[int], None] = lambda _: None,
 ) -> files.Skipped:
-    skipped, traces = files.Skipped(), OtlpJson()
+    skipped, traces = files.Skipped(), Traces(otlp_json.spans_in, jaeger.spans_in)
     for path in paths:
-        name, found = files.shown_name(path), 0
+        name, found, skipped_before = files.shown_name(path), False, skipped.count
         latencies = Latencies(name, field, unit)
-        converters: list[Converter] = [latencies] if field else [traces, OllamaReplies(), latencies]
+        converters: list[Converter] = [OllamaReplies(), latencies] if field is None else [latencies]
         for number, value, text in files.values(path, skipped, advance):
             try:
                 if field is None and _is_journal_line(name, number, value):
-                    consume(value, text)
-                else:
-                    for entry in next(one for one in converters if one.takes(value)).convert(value):
-                        consume(entry, None)
-                found += 1
-            except InputError:
-                raise
-            except SHAPE_ERRORS as error:
-                skipped.add(name, number, _reason(error))
-        if not found and (problem := latencies.problem or _first_problem(skipped, name)):
+                    consume(Line(value), text)
+                elif field is not None or not traces.collect(value, name, number):
+                    for line in next(one for one in converters if one.takes(value)).convert(value):
+                        consume(line, None)
+                found = True
+            except DecodeError as error:
+                skipped.add(name, number, str(error))
+                if not found and skipped.count - skipped_before > _MOST_BAD_VALUES_AT_THE_START:
+                    raise InputError(
+                        f"{name} has no request at its start, so reading stopped after "
+                        f"{_MOST_BAD_VALUES_AT_THE_START:,} values: {_first_problem(skipped, name)}"
+                    ) from None
+        if problem := latencies.problem(found) or (not found and _first_problem(skipped, name)):
             raise InputError(f"{name} has no request that can be read: {problem}")
-    for entry in traces.finish():  # A trace's spans may be anywhere, in any of the files.
-        consume(entry, None)
+        for line in latencies.finish():
+            consume(line, None)
+    for line in traces.finish(skipped):  # A trace's spans may be anywhere, in any of the files.
+        consume(line, None)
     return skipped
 
 
@@ -62,12 +72,6 @@ def _is_journal_line(name: str, number: int, value: Any) -> bool:
             f"{name}, line {number}, has schema {schema}, and this meshtrace reads up to {SCHEMA}: upgrade it"
         )
     return "phases_s" in value or "duration_s" in value
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, KeyError):
-        return f"it has no {error}"
-    return str(error) if type(error) is ValueError else "a field has the wrong type"
 
 
 def _first_problem(skipped: files.Skipped, name: str) -> str:

@@ -8,8 +8,10 @@ from typing import Any, get_args
 
 from meshtrace import units
 from meshtrace.errors import InputError
+from meshtrace.json_fields import Json
+from meshtrace.records.codec import DecodeError, decode
+from meshtrace.records.journal import Line
 from meshtrace.records.timeline import Outcome
-from meshtrace.report import Entry
 
 _LIKE_A_LATENCY = re.compile(r"latency|duration|elapsed|(response|request|total|wall)_?time", re.IGNORECASE)
 _LAST_WORD = re.compile(r"(?:[_.\- (]|(?<=[a-z])(?=[A-Z]))([A-Za-zµ][a-zµ]*|[A-Z]+)\)?$")
@@ -17,58 +19,70 @@ _LAST_WORD = re.compile(r"(?:[_.\- (]|(?<=[a-z])(?=[A-Z]))([A-Za-zµ][a-zµ]*|[A
 
 class Latencies:
     def __init__(self, file: str, field: str | None, unit: str | None) -> None:
-        self.problem = ""  # Why the lines so far gave nothing.
-        self._file = file
-        self._field = field
-        self._unit = unit
+        self._file, self._field, self._unit = file, field, unit
+        self._lacks = ""  # Why a line gave no latency, for as long as none has.
+        self._timed = False
+        self._failures: list[Json] = []  # They wait for the field's name, which is the agent's by default.
 
     def takes(self, _: Any) -> bool:
         return True
 
-    def convert(self, value: Any) -> Iterator[Entry]:
+    def convert(self, value: Any) -> Iterator[Line]:
         line = value if isinstance(value, dict) else {self._field or "latency": value}
         fields = dict(_flattened(line))
         field = self._field or self._guess(fields)
-        if field not in fields:
+        field = f"{field}.value" if f"{field}.value" in fields else field
+        described = _described(line)
+        if field is not None and fields.get(field) not in (None, ""):
+            self._field, self._timed = field, True
+            yield from self.finish()
+            yield Line({"name": field, **described, "duration_s": self._seconds(field, fields)})
+        elif described["outcome"] != "accepted":
+            self._failures.append(described | {"duration_s": 0, "has_duration": False})
+        else:
+            lacks = f"has no field {field!r}" if field else "has no field that is clearly the latency"
             numeric = ", ".join([name for name, one in fields.items() if type(one) in (int, float)][:12])
-            lacks = f"it has no field {field!r}" if field else "no field is plainly the latency"
-            self.problem = f"{lacks}. Name it with --field; the numbers in a line are: {numeric or 'none'}"
-            raise ValueError(lacks)
-        self._field = field
-        name = next((line[key] for key in ("agent", "name") if isinstance(line.get(key), str)), field)
-        yield {
-            "name": name,
-            "duration_s": self._seconds(field, fields[field]),
-            "outcome": _outcome(line),
-            **{key: line[key] for key in ("bundle", "trace_id") if isinstance(line.get(key), str)},
-            "started_at": next(
-                (line[key] for key in ("started_at", "timestamp", "time", "ts") if key in line), None
-            ),
-        }
+            self._lacks = f"it {lacks}. Name it with --field; the numbers in a line are: {numeric or 'none'}"
+            raise DecodeError(lacks)
 
-    def _guess(self, fields: dict[str, Any]) -> str | None:
-        likely = [name for name in fields if _LIKE_A_LATENCY.search(name)]
+    def problem(self, found_any: bool) -> str:
+        """Failures alone, beside successes whose latency was not found, would read as an outage."""
+        return self._lacks if not self._timed and (self._failures or not found_any) else ""
+
+    def finish(self) -> Iterator[Line]:
+        while self._failures:
+            yield Line({"name": self._field or "latency", **self._failures.pop()})
+
+    def _guess(self, fields: Json) -> str | None:
+        likely = [name for name in fields if _LIKE_A_LATENCY.search(name) and not name.endswith("unit")]
         return likely[0] if len(likely) == 1 else None
 
-    def _seconds(self, field: str, value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, int | float | str):
-            raise ValueError(f"its {field} is not a number")
+    def _seconds(self, field: str, fields: Json) -> float:
+        value = fields[field]
         try:
-            figure = float(value)
+            figure = float(value if isinstance(value, str) else decode(float, value, field))
         except ValueError:  # It may bring its own unit, as in "120ms".
             try:
                 return units.parse_seconds(str(value))
             except units.QuantityError:
-                raise ValueError(f"its {field} is not a number") from None
+                raise DecodeError("is not a number", field) from None
         ending = _LAST_WORD.search(field)
-        scale = units.time_unit_s(
-            self._unit or (ending[1] if ending and ending[1] not in ("min", "m") else "")
-        )
-        if scale is None:
+        unit = ending[1] if ending and ending[1] not in ("min", "m") else ""
+        if field.endswith("value"):
+            unit = str(fields.get(f"{field.removesuffix('value')}unit"))
+        if (scale := units.time_unit_s(self._unit or unit)) is None:
             raise InputError(
-                f"{self._file}: the unit of {field!r} is unclear. Say which with --unit s, ms, us or ns"
+                f"{self._file}: the unit of {field!r} is unclear. Give it with --unit s, ms, us or ns"
             )
         return figure * scale if scale >= 1 else figure / round(1 / scale)  # Dividing keeps 900 ms at 0.9.
+
+
+def _described(line: Json) -> Json:
+    texts = {key: line[key] for key in ("name", "bundle", "trace_id") if isinstance(line.get(key), str)}
+    if isinstance(line.get("agent"), str):
+        texts["name"] = line["agent"]
+    stamps = (line[key] for key in ("started_at", "timestamp", "time", "ts") if key in line)
+    return texts | {"outcome": _outcome(line), "started_at": next(stamps, None)}
 
 
 def _flattened(line: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

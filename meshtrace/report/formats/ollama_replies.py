@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
+import math
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
 from meshtrace.calls.split import split
+from meshtrace.diagnosis import assess
 from meshtrace.engines.observed import Observed
 from meshtrace.engines.ollama import ENGINE
 from meshtrace.json_fields import child
 from meshtrace.protocols import ollama
 from meshtrace.protocols.reply import Reply
 from meshtrace.protocols.request_body import RequestBody
+from meshtrace.records.codec import DecodeError
+from meshtrace.records.journal import Entry, Line, to_json, unix_time
 from meshtrace.records.timeline import ModelCall, Span, Timeline
-from meshtrace.report import Entry
-from meshtrace.report.formats.timelines import entry_of
 from meshtrace.units import NS_PER_S
 
 
@@ -30,20 +29,20 @@ class OllamaReplies:
             ("done" in value and "model" in value) or "eval_duration" in value
         )
 
-    def convert(self, frame: dict[str, Any]) -> Iterator[Entry]:
+    def convert(self, frame: dict[str, Any]) -> Iterator[Line]:
         said = frame.get("response") or child(frame, "message").get("content") or ""
-        self._opening = self._opening or said.lstrip()[:1]
+        self._opening = self._opening or str(said).lstrip()[:1]
         if frame.get("done") is False:
             return
         # The request was not saved. An answer in JSON may have been sampled under a grammar.
-        question, self._opening = RequestBody(constrained=self._opening in ("{", "[")), ""
+        body, self._opening = RequestBody(constrained=self._opening in ("{", "[")), ""
         reply = Reply()
         ollama.read_generation(frame | {"done": True}, reply)
         if reply.total_s is None:
-            raise KeyError("total_duration")
+            raise DecodeError("is missing", "total_duration")
 
         total_ns = round(reply.total_s * NS_PER_S)
-        layout = split(Observed(0, total_ns, reply, question), ENGINE, {})
+        layout = split(Observed(0, total_ns, reply, body), ENGINE, {})
         call = ModelCall(
             ENGINE.name,
             "chat" if "message" in frame else "text_completion",
@@ -65,11 +64,8 @@ class OllamaReplies:
             ),
             *(Span(phase, "stage", phase, start_ns, end_ns, 1) for phase, start_ns, end_ns in layout.stages),
         )
-        yield entry_of(Timeline(spans, _started_ns(frame.get("created_at"), total_ns)))
-
-
-def _started_ns(ended: object, total_ns: int) -> int:
-    with contextlib.suppress(ValueError):
-        to_the_second = re.sub(r"\.\d+", "", str(ended)).replace("Z", "+00:00")
-        return round(datetime.fromisoformat(to_the_second).timestamp() * NS_PER_S) - total_ns
-    return 0
+        ended_at = unix_time(frame.get("created_at"))
+        timeline = Timeline(
+            spans, 0 if math.isnan(ended_at) else max(round(ended_at * NS_PER_S) - total_ns, 0)
+        )
+        yield Line(to_json(Entry(assess(timeline, {}, {}))))

@@ -1,0 +1,191 @@
+"""Puts exported spans together as requests: meshtrace's own spans, or other instrumentations'."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from meshtrace import json_fields
+from meshtrace.diagnosis import assess
+from meshtrace.export import names
+from meshtrace.json_fields import Json
+from meshtrace.records.codec import DecodeError
+from meshtrace.records.journal import Entry, Line, to_json
+from meshtrace.records.timeline import PHASES, UNKNOWN_ENGINE, ModelCall, Outcome, Span, SpanKind, Timeline
+from meshtrace.report.files import Skipped
+from meshtrace.tracing import foreign
+from meshtrace.units import NS_PER_S, to_ns
+
+KEPT_ATTRIBUTES = re.compile(
+    r"meshtrace\.|gen_ai\.(op|ag|tool\.name|usage|request\.model|response\.time)|.*(\.name|\.kind|\.type)$|llm\.(token|model)"
+)
+_EVIDENCE = re.compile(r"(\w+) = \S+ (\S+) \((\w+)\)")
+_CAUSE = f"{names.BOTTLENECK}cause"
+
+
+@dataclass(frozen=True, slots=True)
+class SavedSpan:
+    trace_id: str
+    span_id: str
+    parent_id: str
+    name: str
+    start_ns: int
+    end_ns: int
+    failed: bool
+    attributes: dict[str, Any]
+
+
+class Traces:
+    def __init__(self, *readers: Callable[[Json], list[SavedSpan] | None]) -> None:
+        """Each reader gives None for an export that is not of its kind."""
+        self._readers = readers
+        self._spans: dict[str, dict[str, SavedSpan]] = defaultdict(dict)
+        self._places: dict[str, tuple[str, int]] = {}
+
+    def collect(self, export: Any, file: str, line: int) -> bool:
+        """Whether it is an export of spans."""
+        for read in self._readers if isinstance(export, dict) else ():
+            if (spans := read(export)) is not None:
+                if not all(0 <= span.start_ns < 2**63 > span.end_ns for span in spans):
+                    raise DecodeError("is out of range", "a span's time")
+                for span in spans:
+                    self._spans[span.trace_id][span.span_id] = span
+                    self._places.setdefault(span.trace_id, (file, line))
+                return True
+        return False
+
+    def finish(self, skipped: Skipped) -> Iterator[Line]:
+        for trace_id, place in self._places.items():
+            spans = self._spans.pop(trace_id)
+            children: dict[str, list[SavedSpan]] = defaultdict(list)
+            for span in sorted(spans.values(), key=lambda one: one.start_ns):
+                children[span.parent_id].append(span)
+            judged = [span for span in spans.values() if _CAUSE in span.attributes]
+            for root in judged or [span for span in spans.values() if span.parent_id not in spans]:
+                timeline = _timeline(root, children)
+                if judged or any(span.call or span.kind == "tool" for span in timeline.spans):
+                    bundle = json_fields.name(root.attributes, names.BUNDLE)
+                    stored = to_json(Entry(assess(timeline, {}, {}), "", bundle, trace_id))
+                    try:
+                        yield Line(stored | _as_judged(root.attributes, stored) if judged else stored)
+                    except DecodeError as error:
+                        skipped.add(*place, str(error))
+
+
+def _timeline(root: SavedSpan, children: dict[str, list[SavedSpan]]) -> Timeline:
+    stated = root.attributes.get(names.OUTCOME)
+    outcome: Outcome = stated if stated in get_args(Outcome) else "error" if root.failed else "accepted"  # type: ignore[assignment]
+    spans = [
+        Span(
+            foreign.name_of(root.attributes, root.name),
+            "request",
+            "other",
+            root.start_ns,
+            max(root.end_ns, root.start_ns),
+            outcome=outcome,
+        )
+    ]
+    pending, seen = [(root, 0)], {root.span_id}
+    for saved, parent in pending:  # It grows on the way.
+        below = [child for child in children[saved.span_id] if child.span_id not in seen]
+        seen.update(child.span_id for child in below)
+        has_stages = saved.attributes.get(names.SPLIT) == "markers" or any(
+            names.SPLIT in child.attributes for child in below
+        )
+        index = _add(spans, saved, parent, has_stages)
+        if (index != parent or saved is root) and (seconds := _figure(saved.attributes, names.PAUSED)):
+            spans[index] = replace(spans[index], unlisted_pauses_ns=to_ns(seconds))  # Only the sum is sent.
+        pending += [(child, index) for child in below]
+    if agent := next(
+        filter(None, (json_fields.name(one.attributes, names.AGENT) for one, _ in pending)), None
+    ):
+        spans[0] = replace(spans[0], name=agent)  # The root may be a web server's span.
+    return Timeline(tuple(spans), root.start_ns)
+
+
+def _add(spans: list[Span], saved: SavedSpan, parent: int, has_stages: bool) -> int:
+    """Gives the index for the span's children: its own, or its parent's if it is of no interest."""
+    attributes, index = saved.attributes, len(spans)
+    role, phase = foreign.role_of(attributes), attributes.get(names.PHASE)
+    name, times = foreign.name_of(attributes, saved.name), (saved.start_ns, max(saved.end_ns, saved.start_ns))
+    state: dict[str, Any] = {
+        "outcome": "error" if saved.failed else "accepted",
+        "unfinished": attributes.get(names.UNFINISHED) is True,
+    }
+    if role == "model" and foreign.generates(attributes):
+        if spans[parent].call:  # Two instrumentations describe one call.
+            return parent
+        first_s = _figure(attributes, names.FIRST_CHUNK)
+        call = ModelCall(
+            UNKNOWN_ENGINE,
+            str(attributes.get(names.OPERATION, "chat")),
+            str(attributes.get(names.MODEL) or attributes.get("llm.model_name") or "unknown"),
+            "http://engine:80",
+            "engine" if has_stages else "arrival" if first_s else "none",
+            _count(attributes, names.INPUT_TOKENS, "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"),
+            None,
+            _count(
+                attributes,
+                names.OUTPUT_TOKENS,
+                "gen_ai.usage.completion_tokens",
+                "llm.token_count.completion",
+            ),
+        )
+        own_phase = "model_unsplit" if call.split == "none" else "other"
+        spans.append(Span(name, "model_call", own_phase, *times, parent, call=call, **state))  # type: ignore[arg-type]
+        if first_s and not has_stages:
+            first_ns = min(saved.start_ns + round(first_s * NS_PER_S), times[1])
+            spans.append(Span("prefill", "stage", "prefill", saved.start_ns, first_ns, index))
+            spans.append(Span("decode", "stage", "decode", first_ns, times[1], index))
+        return index
+    if role == "tool":
+        phase = "tool"
+    elif (
+        attributes.get("openinference.span.kind") in ("RETRIEVER", "RERANKER")
+        or attributes.get(names.OPERATION) == "retrieval"
+    ):
+        phase = "tool" if spans[parent].phase == "tool" else "prompt_prep"
+    if phase not in PHASES:
+        return parent
+    kind: SpanKind = "tool" if role == "tool" else "stage" if spans[parent].call else "marker"
+    spans.append(Span(name, kind, phase, *times, parent, **state))
+    return index
+
+
+def _figure(attributes: dict[str, Any], *keys: str) -> float | None:
+    return next((value for key in keys if (value := json_fields.figure(attributes, key)) is not None), None)
+
+
+def _count(attributes: dict[str, Any], *keys: str) -> int | None:
+    figure = _figure(attributes, *keys)
+    return None if figure is None else int(figure)
+
+
+def _texts(value: Any) -> list[str]:
+    """Jaeger keeps an array as its JSON."""
+    if isinstance(value, str):
+        value = (json_fields.parse(f'{{"array": {value}}}'.encode(errors="replace")) or {}).get("array")
+    return [one for one in value if isinstance(one, str)] if isinstance(value, list) else []
+
+
+def _as_judged(attributes: dict[str, Any], stored: Json) -> Json:
+    """The verdict that was made with the hardware's readings, and the phases with the consumers' pauses."""
+    prefix = names.BOTTLENECK
+    verdict = {key.removeprefix(prefix): value for key, value in attributes.items() if key.startswith(prefix)}
+    verdict["evidence"] = [
+        {"name": found[1], "value": value, "unit": found[2], "source": found[3]}
+        for found in filter(None, map(_EVIDENCE.fullmatch, _texts(verdict.get("evidence"))))
+        if (value := _figure(attributes, names.EVIDENCE + found[1])) is not None
+    ]
+    for key in ("breakdown", "actions"):
+        verdict[key] = [json_fields.parse(text.encode(errors="replace")) for text in _texts(verdict.get(key))]
+    verdict |= {"levers": _texts(verdict.get("levers")), "warnings": _texts(attributes.get(names.WARNINGS))}
+    phases = {phase: _figure(attributes, names.PHASE_TIMES + phase) for phase in PHASES}
+    return {
+        "diagnosis": verdict,
+        "phases_s": {phase: spent_s for phase, spent_s in phases.items() if spent_s} or stored["phases_s"],
+        "first_useful_s": _figure(attributes, names.FIRST_USEFUL),
+    }
