@@ -8,8 +8,8 @@ from typing import Any
 
 from meshtrace import json_fields
 from meshtrace.json_fields import count
-from meshtrace.models import model_shape
-from meshtrace.records.model import KvLayers, ModelFacts
+from meshtrace.models import gguf_cache, model_shape
+from meshtrace.records.model import ModelFacts
 
 # ggml's types: (number, name, values in a block, bytes in a block).
 _TYPES = (
@@ -51,11 +51,8 @@ TYPE_NAMES = {number: name for number, name, _, _ in _TYPES}
 _BLOCKS = {name: (values, size_bytes) for _, name, values, size_bytes in _TYPES}
 
 WEIGHT_COUNT = "general.parameter_count"
-_KV_VALUE_BYTES = 2  # The engines' default cache type. A file does not say which one is in use.
 _TOWERS = ("v.", "a.", "mm.")
 _LOOKUP_TABLES = ("per_layer_token_embd.", "position_embd.", "token_types.")
-# Where a file gives a window but no pattern: every nth layer sees the whole context.
-_FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "gptoss": 2, "cohere2": 4}
 
 
 def tensor_bytes(type_name: str, shape: Sequence[int]) -> int | None:
@@ -69,58 +66,30 @@ def facts(metadata: Mapping[str, Any], tensors: Sequence[tuple[str, int]]) -> Mo
     architecture = str(metadata.get("general.architecture"))
     shape = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     has_own_head = any(name == "output.weight" for name, _ in tensors)
-    expert_share = model_shape.expert_share(count(shape, "expert_used_count"), count(shape, "expert_count"))
+    experts, experts_used = count(shape, "expert_count"), count(shape, "expert_used_count")
+    # The last blocks may predict further tokens. Only speculative decoding runs them.
+    blocks = min(count(shape, "block_count") or 0, model_shape.MOST_LAYERS)
+    layers = max(blocks - (count(shape, "nextn_predict_layers") or 0), 0)
+    unread = (*_TOWERS, *_LOOKUP_TABLES, *(f"blk.{index}." for index in range(layers, blocks)))
+    if has_own_head:  # The input table is looked up, unless it is also the output head.
+        unread += ("token_embd.weight",)
 
-    def share_read(name: str) -> float:
-        if name.startswith(_TOWERS + _LOOKUP_TABLES):
-            return 0
-        if name == "token_embd.weight":  # Looked up, unless it is also the output head.
-            return 0 if has_own_head else 1
-        return expert_share if "_exps." in name else 1
-
+    in_decode = [(name, size_bytes) for name, size_bytes in tensors if not name.startswith(unread)]
+    expert_bytes = sum(size_bytes for name, size_bytes in in_decode if "_exps." in name)
+    idle_bytes = expert_bytes * (1 - model_shape.expert_share(experts_used, experts))
     stored_bytes, weights = sum(size_bytes for _, size_bytes in tensors), count(shape, WEIGHT_COUNT)
+    cache = gguf_cache.read(architecture, shape, layers)
     return ModelFacts(
-        step_bytes=round(sum(size_bytes * share_read(name) for name, size_bytes in tensors)) or None,
+        step_bytes=round(sum(size_bytes for _, size_bytes in in_decode) - idle_bytes) or None,
         stored_bytes=stored_bytes or None,
-        kv=_kv(architecture, shape),
+        kv=cache.kv,
         architecture=json_fields.name(shape, "general.architecture"),
         trained_tokens=count(shape, "context_length"),
-        bits_per_weight=8 * stored_bytes / weights if weights else None,
+        bits_per_weight=8 * stored_bytes / weights if weights and stored_bytes else None,
+        layers=layers or None,
+        experts=experts or None,
+        experts_used=experts_used or None,
+        expert_bytes=expert_bytes or None,
+        state_bytes=cache.state_bytes,
+        unreadable_cache=cache.unreadable,
     )
-
-
-def _kv(architecture: str, shape: dict[str, Any]) -> tuple[KvLayers, ...]:
-    """Bytes that a step reads. A layer that shares another's cache still reads it."""
-    layer_count = min(count(shape, "block_count") or 0, model_shape.MOST_LAYERS)
-    window = count(shape, "attention.sliding_window")
-    pattern = shape.get("attention.sliding_window_pattern", _FULL_ATTENTION_EVERY.get(architecture))
-    attention_every = count(shape, "full_attention_interval") or 1  # The layers between are recurrent.
-
-    layers = []
-    for index in range(layer_count):
-        at_layer = {key: _at(shape.get(f"attention.{key}"), index) for key in ("head_count", "head_count_kv")}
-        heads, kv_heads = count(at_layer, "head_count"), count(at_layer, "head_count_kv")
-        if not heads or (index + 1) % attention_every:
-            continue
-        if isinstance(pattern, list):
-            sliding = bool(_at(pattern, index))
-        else:
-            sliding = isinstance(pattern, int) and pattern > 0 and (index + 1) % pattern != 0
-        key_width, value_width = (
-            (count(shape, f"attention.{part}_length_swa") if sliding else None)
-            or count(shape, f"attention.{part}_length")
-            or (count(shape, "embedding_length") or 0) // heads
-            for part in ("key", "value")
-        )
-        values = (heads if kv_heads is None else kv_heads) * (key_width + value_width)
-        if count(shape, "attention.key_length_mla"):  # Latent attention keeps one vector for keys and values.
-            values = key_width
-        layers.append((values * _KV_VALUE_BYTES, window if sliding else None))
-    latent = bool(count(shape, "attention.key_length_mla"))
-    return model_shape.group_layers(layers, latent=latent, shared=count(shape, "attention.shared_kv_layers"))
-
-
-def _at(value: object, index: int) -> object:
-    if isinstance(value, list):
-        return value[index] if index < len(value) else None
-    return value

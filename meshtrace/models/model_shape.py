@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from meshtrace.records.model import KvKind, KvLayers
 
@@ -13,9 +14,30 @@ KNOWN_ARCHITECTURES = frozenset(
     (  # noqa: SIM905
         "cohere2 deepseek2 deepseek_v2 deepseek_v3 gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text "
         "gemma4 gemma4_text gpt-oss gpt2 gpt_oss gptoss granite llama mistral mixtral olmo2 phi3 "
-        "qwen2 qwen2_moe qwen2moe qwen3 qwen3_moe qwen3moe smollm3"
+        "qwen2 qwen2_moe qwen2moe qwen3 qwen3_moe qwen3moe smollm3 "
+        "bamba falcon-h1 falcon_h1 falcon_mamba granitehybrid granitemoehybrid jamba lfm2 lfm2_moe lfm2moe "
+        "mamba mamba2 nemotron_h nemotron_h_moe olmo_hybrid qwen35 qwen35moe qwen3_5_moe_text qwen3_5_text "
+        "qwen3_next qwen3next"
     ).split()
 )
+_STATE_VALUE_BYTES = 4  # A state sums over the whole sequence, so engines keep it in float32.
+
+
+class UnreadableLayoutError(Exception):
+    """The model keeps something for each sequence that the readers cannot size. A guess would mislead."""
+
+
+class Cache(NamedTuple):
+    """What one sequence keeps."""
+
+    kv: tuple[KvLayers, ...] = ()
+    state_bytes: int | None = None
+    unreadable: str | None = None
+
+
+def state_bytes(*, channels: int, kernel: int, state_values: int) -> int:
+    """Of one recurrent layer: the last inputs of its short convolution, and the state itself."""
+    return (channels * max(kernel - 1, 0) + state_values) * _STATE_VALUE_BYTES
 
 
 def expert_share(used: int | None, total: int | None) -> float:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshtrace.performance.estimate import Estimate
-from meshtrace.records.model import ModelFacts
+from meshtrace.records.model import ASSUMED_BITS_PER_WEIGHT, ModelFacts
 
 # Refresh and bus turnaround keep even a plain copy this far below the specification.
 HBM_ATTAINED_OF_SPEC = 0.92
@@ -21,7 +21,6 @@ _DRAM_ATTAINED = 0.85
 # Stand-ins for rates that nobody measured: a desktop's two memory channels, and a slow PCIe 4 link.
 ASSUMED_DRAM_BYTES_PER_S = 60e9
 _ASSUMED_PCIE_BYTES_PER_S = 12e9
-_ASSUMED_BITS_PER_WEIGHT = 8  # Within a factor of two of every common format.
 # Tensor cores do about this many operations in the time that memory delivers one byte.
 _OPERATIONS_PER_BYTE = 300
 # Routing is uneven, so a batch touches as many experts as batch ** this independent tokens would.
@@ -75,7 +74,7 @@ class Step:
     @property
     def active_weights(self) -> float:
         """How many weights one token is multiplied by."""
-        return 8 * (self.facts.step_bytes or 0) / (self.facts.bits_per_weight or _ASSUMED_BITS_PER_WEIGHT)
+        return 8 * (self.facts.step_bytes or 0) / (self.facts.bits_per_weight or ASSUMED_BITS_PER_WEIGHT)
 
     @property
     def layers(self) -> float:

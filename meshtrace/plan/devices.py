@@ -2,38 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from meshtrace.errors import InputError
 from meshtrace.hardware import host_sources
 from meshtrace.hardware.calibration import StoredCeilings
 from meshtrace.hardware.sampler import Sampler
-
-Basis = Literal["measured", "spec", "given", "assumed", "estimate"]
-
-# From the makers' data sheets: memory in GB, its bandwidth in GB/s, and PCIe's rating one way in GB/s.
-CARDS = {
-    "T4": (16, 320, 15.8),
-    "L4": (24, 300, 31.5),
-    "A10": (24, 600, 31.5),
-    "L40S": (48, 864, 31.5),
-    "A100-40GB": (40, 1555, 31.5),
-    "A100-80GB": (80, 2039, 31.5),
-    "H100-PCIe": (80, 2000, 63),
-    "H100-SXM": (80, 3350, 63),
-    "H200": (141, 4800, 63),
-    "RTX-3090": (24, 936, 31.5),
-    "RTX-4090": (24, 1008, 31.5),
-    "RTX-5090": (32, 1792, 63),
-}
-
-
-@dataclass(frozen=True)
-class Figure:
-    value: float
-    basis: Basis
+from meshtrace.plan import cards
+from meshtrace.plan.figures import Basis, Figure
 
 
 @dataclass(frozen=True)
@@ -46,6 +22,9 @@ class Device:
     bandwidth: Figure | None = None
     pcie: Figure | None = None
     dram: Figure | None = None
+    unified: bool = False  # The GPU shares the host's memory, so nothing can be offloaded.
+    gpus: int = 1  # The figures above are for each of them.
+    tensor_parallel: bool = False  # Otherwise each holds whole layers.
 
 
 def choose(name: str | None, **given: float | None) -> Device:
@@ -63,20 +42,9 @@ def choose(name: str | None, **given: float | None) -> Device:
 
 
 def _named(name: str) -> Device:
-    def plain(text: str) -> str:
-        return re.sub(r"[^a-z0-9]|nvidia|geforce|rtx", "", text.lower())
-
-    exact = [card for card in CARDS if plain(card) == plain(name)]
-    matches = exact or [card for card in CARDS if plain(card.partition("-")[0]) == plain(name) != ""]
-    if len(matches) > 1:
-        raise InputError(f"does {name!r} mean {' or '.join(matches)}?")
-    if not matches:
-        raise InputError(
-            f"the device {name!r} is not known. Describe it with --memory and --bandwidth, "
-            f"or name one of: cpu, {', '.join(CARDS)}"
-        )
-    memory, bandwidth, pcie = (Figure(value * 1e9, "spec") for value in CARDS[matches[0]])
-    return Device(matches[0], "hbm", memory, bandwidth, pcie)
+    card = cards.find(name)
+    memory, bandwidth, pcie = (_figure(value * 1e9, "spec") for value in cards.CARDS[card])
+    return Device(card, "hbm", memory, bandwidth, pcie, unified=pcie is None)
 
 
 def _this_machine(*, use_gpu: bool) -> Device:
@@ -93,6 +61,7 @@ def _this_machine(*, use_gpu: bool) -> Device:
         _figure(ceilings.hbm_bytes_per_s.get(gpu.uuid)) or _figure(peak, "spec"),
         _figure(ceilings.pcie_bytes_per_s.get(gpu.uuid)) or _figure(gpu.link_bytes_per_s, "spec"),
         None if gpu.unified else dram,
+        gpu.unified,
     )
 
 

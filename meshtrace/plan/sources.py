@@ -18,8 +18,8 @@ from meshtrace.engines.metadata import Metadata
 from meshtrace.errors import InputError
 from meshtrace.hardware.gpu.nvidia import NvidiaSource
 from meshtrace.hardware.sampler import Sampler
-from meshtrace.json_fields import child, count
-from meshtrace.models import gguf, hf_facts, safetensors
+from meshtrace.json_fields import Json, child, count
+from meshtrace.models import gguf, hf_facts, hf_weights, safetensors
 from meshtrace.records.model import ModelFacts
 
 
@@ -29,6 +29,9 @@ class Model:
     facts: ModelFacts
     from_artifact: bool = True
     weights_given: bool = False
+    is_gguf: bool = False
+    bare_config: Json | None = None  # A configuration that came with no tensors.
+    tensors_estimated: bool = False
     observed: dict[str, Any] | None = None  # What a running engine has allocated for it.
 
 
@@ -53,9 +56,23 @@ def find(name: str | None, ollama_url: str) -> Model:
     return _from_ollama(name, ollama_url)
 
 
+def with_weights(model: Model, stored_bytes: float) -> Model:
+    """The same model at the size that the user gave."""
+    facts, config = model.facts, model.bare_config
+    tensors = hf_weights.estimated_tensors(config, stored_bytes) if config else None
+    if config and tensors:
+        facts = hf_facts.facts(config, tensors)
+    elif facts.stored_bytes and facts.step_bytes:
+        facts = facts.with_weights_scaled(stored_bytes / facts.stored_bytes)
+    else:
+        facts = replace(facts, step_bytes=round(stored_bytes))
+    facts = replace(facts, stored_bytes=round(stored_bytes), bits_per_weight=None)
+    return replace(model, facts=facts, weights_given=True, tensors_estimated=bool(tensors))
+
+
 def _from_files(path: Path) -> Model:
     if path.is_file() and path.suffix.lower() != ".json":
-        return Model(path.name, gguf.read_facts(path), observed=_held_by_llama_server(path))
+        return Model(path.name, gguf.read_facts(path), is_gguf=True, observed=_held_by_llama_server(path))
     folder, config = (path, path / "config.json") if path.is_dir() else (path.parent, path)
     if config.name == "config.json" and any(folder.glob("*.safetensors")):
         return Model(str(path), safetensors.read_facts(folder))
@@ -64,10 +81,11 @@ def _from_files(path: Path) -> Model:
         raise InputError(
             f"{path} has no config.json" + (f". Name one of its files: {files}" if files else "")
         )
-    facts = hf_facts.facts(safetensors.json_file(config), ())
-    if not facts.kv and not facts.architecture:
+    fields = safetensors.json_file(config)
+    facts = hf_facts.facts(fields, ())
+    if not (facts.kv or facts.architecture or facts.unreadable_cache):
         raise InputError(f"{config} is not a model's configuration: it has no layers and no attention heads")
-    return Model(str(path), facts)
+    return Model(str(path), facts, bare_config=fields)
 
 
 def _from_ollama(name: str, url: str) -> Model:
@@ -83,7 +101,9 @@ def _from_ollama(name: str, url: str) -> Model:
         "gpu_bytes": count(loaded, "size_vram"),
         "context_tokens": facts.context_tokens,
     }
-    return Model(name, facts, observed=observed | {"engine": "Ollama"} if observed["bytes"] else None)
+    return Model(
+        name, facts, is_gguf=True, observed=observed | {"engine": "Ollama"} if observed["bytes"] else None
+    )
 
 
 def _held_by_llama_server(path: Path) -> dict[str, Any] | None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 KvKind = Literal["full", "sliding", "shared", "latent"]
+ASSUMED_BITS_PER_WEIGHT = 8  # Where a model does not say: within a factor of two of every common format.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +36,19 @@ class ModelFacts:
     experts_used: int | None = None  # For each token.
     expert_bytes: int | None = None  # Of all the routed experts together.
     state_bytes: int | None = None  # The recurrent state of one sequence.
+    unreadable_cache: str | None = None  # What in its layout is not understood. `kv` is then empty.
     cache_block_tokens: int | None = None  # The prefix cache keeps whole blocks only.
     threads: int | None = None  # That the engine computes with, where it was told.
 
     def kv_bytes(self, tokens: float) -> float:
         return sum(group.bytes_per_token * min(tokens, group.window_tokens or tokens) for group in self.kv)
+
+    def with_weights_scaled(self, factor: float) -> ModelFacts:
+        """The same model in a format that takes `factor` times the bytes."""
+        return replace(
+            self,
+            step_bytes=self.step_bytes and round(self.step_bytes * factor),
+            stored_bytes=self.stored_bytes and round(self.stored_bytes * factor),
+            expert_bytes=self.expert_bytes and round(self.expert_bytes * factor),
+            bits_per_weight=(self.bits_per_weight or ASSUMED_BITS_PER_WEIGHT) * factor,
+        )

@@ -46,6 +46,55 @@ def test_experts_count_as_used_over_total(tmp_path):
     metadata = LLAMA_8B | {"llama.expert_count": 32, "llama.expert_used_count": 4}
     found = facts(tmp_path, metadata, blk__0__ffn_up_exps__weight=((100, 32), 0))
     assert found.step_bytes == TABLE_BYTES + LAYER_BYTES + 1600
+    assert (found.layers, found.experts, found.experts_used, found.expert_bytes) == (32, 32, 4, 12_800)
+
+
+def described(architecture, **shape):
+    fields = {f"{architecture}.{key.replace('__', '.')}": value for key, value in shape.items()}
+    return gguf_facts.facts({"general.architecture": architecture} | fields, [])
+
+
+ATTENTION = {"attention__head_count": 32, "attention__head_count_kv": 4, "embedding_length": 4096}
+SSM = {"ssm__conv_kernel": 4, "ssm__state_size": 128, "ssm__group_count": 16, "ssm__inner_size": 6144}
+STATE_BYTES = 4 * (3 * (6144 + 2 * 16 * 128) + 128 * 6144)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shape", "cached", "recurrent"),
+    [
+        ("qwen35", {"full_attention_interval": 4}, 1, 3),
+        ("qwen3next", {}, 1, 3),
+        ("qwen35", {"block_count": 5, "nextn_predict_layers": 1}, 1, 3),
+        ("granitehybrid", {"attention__head_count_kv": [0, 4, 0, 4]}, 2, 2),
+        ("nemotron_h", {"attention__head_count_kv": [0, 4, 0, 0], "feed_forward_length": [0, 0, 9, 0]}, 1, 2),
+        ("falcon-h1", {}, 4, 4),
+        ("mamba2", {"attention__head_count": 0}, 0, 4),
+    ],
+)
+def test_recurrent_layers_keep_a_state_and_no_cache(architecture, shape, cached, recurrent):
+    found = described(architecture, **{"block_count": 4} | ATTENTION | SSM | shape)
+    assert (found.kv_bytes(1), found.state_bytes) == (cached * 2048, recurrent * STATE_BYTES)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        SSM,
+        {"wkv__head_size": 64},
+        {"attention__indexer__top_k": 2048},
+        {"attention__sliding_window": 512},
+        {"attention__head_count_kv": None},
+        {"full_attention_interval": 4},
+    ],
+)
+def test_a_layout_that_is_not_understood_gets_no_cache_size(shape):
+    found = described("novel", **{"block_count": 4} | ATTENTION | shape)
+    assert found.unreadable_cache and (found.kv, found.state_bytes) == ((), None)
+
+
+def test_the_blocks_that_predict_further_tokens_are_not_read(tmp_path):
+    found = facts(tmp_path, LLAMA_8B | {"llama.nextn_predict_layers": 1}, blk__31__nextn=((999,), 0))
+    assert (found.layers, found.step_bytes) == (31, TABLE_BYTES + LAYER_BYTES)
 
 
 def test_llama_8b_keeps_128_kib_a_token(tmp_path):
@@ -121,6 +170,7 @@ def test_a_folder_with_experts_a_tower_and_an_untied_head(tmp_path):
     sizes |= {"model.layers.0.mlp.experts.up": 800, "model.layers.0.self_attn.q_proj.weight": 30}
     found = safetensors.read_facts(write_folder(tmp_path, {"text_config": text}, sizes))
     assert found.step_bytes == 5000 + 200 + 30
+    assert (found.layers, found.experts, found.experts_used, found.expert_bytes) == (2, 8, 2, 800)
     assert set(found.kv) == {KvLayers(1024, 128, "sliding"), KvLayers(1024)}
 
 

@@ -1,0 +1,122 @@
+"""What a model needs of a device's memory, and what goes to the CPU where it does not fit."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from meshtrace.models.model_shape import expert_share
+from meshtrace.plan.devices import Device
+from meshtrace.plan.figures import Figure, Plain, given_or, plain, plain_estimate
+from meshtrace.plan.sources import Model
+from meshtrace.plan.workload import CACHE_TYPES, Workload
+from meshtrace.records.model import KvLayers, ModelFacts
+
+_CONTEXTS = (2048, 4096, 8192, 16_384, 32_768, 65_536, 131_072)
+_OVERHEAD_BYTES = {"hbm": 1e9, "memory": 1e9, "dram": 0.5e9}  # Scratch buffers, and on a GPU its context.
+
+
+class Footprint:
+    def __init__(self, facts: ModelFacts, device: Device, workload: Workload) -> None:
+        self._given_facts = facts
+        self.facts = replace(facts, kv=tuple(_as_served(group, device, workload) for group in facts.kv))
+        self.device = device
+        self.workload = workload
+        each = given_or(workload.overhead_bytes, _OVERHEAD_BYTES[device.domain])
+        self.overhead = replace(each, value=each.value * device.gpus)
+        self.capacity_bytes = device.memory.value * device.gpus if device.memory else None
+        self.cpu_expert_bytes = (facts.expert_bytes or 0) * workload.cpu_expert_share
+
+    def with_weights_scaled(self, factor: float) -> Footprint:
+        return Footprint(self._given_facts.with_weights_scaled(factor), self.device, self.workload)
+
+    def kv_bytes(self, tokens: int) -> int:
+        return sum(_allocated_bytes(group, tokens) for group in self.facts.kv)
+
+    def sequence_bytes(self, tokens: int) -> int:
+        return self.kv_bytes(tokens) + (self.facts.state_bytes or 0)
+
+    @property
+    def weight_bytes(self) -> float:
+        """Those that are meant to be on the device."""
+        return (self.facts.stored_bytes or 0) - self.cpu_expert_bytes
+
+    @property
+    def total_bytes(self) -> float:
+        cache_bytes = self.sequence_bytes(self.workload.context_tokens) * self.workload.sequences
+        return self.weight_bytes + cache_bytes + self.overhead.value
+
+    @property
+    def missing_bytes(self) -> float:
+        return max(self.total_bytes - self.capacity_bytes, 0) if self.capacity_bytes else 0
+
+    @property
+    def fits(self) -> bool | None:
+        if not (self.facts.stored_bytes and self.capacity_bytes):
+            return None
+        if self.missing_bytes:
+            return False
+        return None if self.facts.unreadable_cache else True
+
+    def read_on_cpu_bytes(self, step_weight_bytes: float) -> float:
+        """Of the weights that a step reads. What is read least leaves the GPU first, as in llama.cpp."""
+        facts = self.facts
+        experts = facts.expert_bytes or 0
+        dense = max((facts.step_bytes or 0) - experts * expert_share(facts.experts_used, facts.experts), 0)
+        never_read = max((facts.stored_bytes or 0) - dense - experts, 0)
+        moved = self.cpu_expert_bytes + max(self.missing_bytes - never_read, 0)
+        share_of_experts = min(moved / experts, 1) if experts else 0
+        return (step_weight_bytes - dense) * share_of_experts + min(max(moved - experts, 0), dense)
+
+
+def describe(model: Model, footprint: Footprint) -> Plain:
+    facts, workload = footprint.facts, footprint.workload
+    kv_bytes, weights = footprint.kv_bytes(workload.context_tokens), facts.stored_bytes
+    weights_read = model.from_artifact and not model.weights_given
+    sized = bool(weights) and not facts.unreadable_cache
+    return {
+        "weights": plain(Figure(weights, "measured" if weights_read else "given") if weights else None, "By"),
+        "experts_on_cpu": plain_estimate(footprint.cpu_expert_bytes, "By"),
+        "kv_layers": [
+            {"kind": group.kind, "layers": group.layers, "window_tokens": group.window_tokens}
+            | {"bytes_per_sequence": _allocated_bytes(group, workload.context_tokens)}
+            for group in facts.kv
+        ],
+        "kv_per_sequence": plain_estimate(kv_bytes, "By"),
+        "kv_total": plain_estimate(kv_bytes * workload.sequences, "By"),
+        "state_per_sequence": plain_estimate(facts.state_bytes, "By"),
+        "state_total": plain_estimate((facts.state_bytes or 0) * workload.sequences, "By"),
+        "overhead": plain(footprint.overhead, "By"),
+        "total": plain_estimate(footprint.total_bytes if sized else None, "By"),
+        "fits": footprint.fits,
+        "sequences_that_fit": _sequences_that_fit(footprint),
+        "observed": model.observed and model.observed | {"basis": "measured"},
+    }
+
+
+def _sequences_that_fit(footprint: Footprint) -> list[Plain]:
+    facts, asked = footprint.facts, footprint.workload.context_tokens
+    if not (footprint.capacity_bytes and facts.stored_bytes and footprint.sequence_bytes(1)):
+        return []
+    longest = facts.trained_tokens or _CONTEXTS[-1]
+    free_bytes = max(footprint.capacity_bytes - footprint.weight_bytes - footprint.overhead.value, 0)
+    return [
+        {
+            "context_tokens": tokens,
+            "bytes_each": footprint.sequence_bytes(tokens),
+            "sequences": int(free_bytes // footprint.sequence_bytes(tokens)),
+            "basis": "estimate",
+        }
+        for tokens in sorted({asked, *(one for one in _CONTEXTS if one <= longest)})
+    ]
+
+
+def _as_served(group: KvLayers, device: Device, workload: Workload) -> KvLayers:
+    """The facts are for two-byte values. A latent cache has no heads to split, so each GPU holds it all."""
+    copies = device.gpus if device.tensor_parallel and group.kind == "latent" else 1
+    scale = CACHE_TYPES[workload.cache_type] / CACHE_TYPES["f16"]
+    return replace(group, bytes_per_token=group.bytes_per_token * scale * copies)
+
+
+def _allocated_bytes(group: KvLayers, tokens: int) -> int:
+    kept = 0 if group.kind == "shared" else min(tokens, group.window_tokens or tokens)
+    return round(group.bytes_per_token * kept)
