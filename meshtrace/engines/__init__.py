@@ -6,6 +6,7 @@ import importlib
 import pkgutil
 from collections.abc import Sequence
 
+from meshtrace.engines import command_line
 from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
 from meshtrace.json_fields import Json
@@ -20,6 +21,16 @@ PROGRAMS = {program: engine for engine in ENGINES.values() for program in engine
 
 def named(name: str | None) -> Engine:
     return ENGINES.get(name or "", UNKNOWN)
+
+
+def of_command(command: Sequence[str]) -> Engine | None:
+    """The engine that a command line starts."""
+    words = command_line.program(command)
+    if not words:
+        return None
+    # A name may go on, as in "vllm.entrypoints.openai.api_server".
+    names = (" ".join(words[:2]), words[0], words[0].partition(".")[0])
+    return next((PROGRAMS[name] for name in names if name in PROGRAMS), None)
 
 
 def identify(protocol: str, frames: Sequence[Json]) -> Engine:

@@ -33,7 +33,8 @@ Setting = Literal[
 class Engine:
     name = UNKNOWN_ENGINE  # As `gen_ai.provider.name` and the journal give it.
     title = "the engine"
-    programs: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()  # A program or a Python module, and its subcommand if any.
+    variables: tuple[str, ...] = ()  # Those of its environment that `look_up` reads.
     native_protocol: str | None = None
     # What a user types to change each thing.
     settings: ClassVar[Mapping[Setting, str]] = {}

@@ -17,7 +17,7 @@ from meshtrace.records.model import ModelFacts
 class LlamaServer(Engine):
     name = native_protocol = "llama.cpp"
     title = "llama-server"
-    programs = ("llama-server",)
+    programs = ("llama-server", "llama serve")
     settings: ClassVar[Mapping[Setting, str]] = {
         "context": "--ctx-size",
         "gpu_layers": "--n-gpu-layers",
