@@ -7,6 +7,7 @@ for prefix in real_engines.PACKAGES:
     if not (real_engines.CACHE / prefix).exists():
         real_engines.conda_program(prefix, prefix)
 real_engines.conda_program("compose", "docker-compose", "docker-compose")
+real_engines.vllm_program()
 real_engines.model_folder()
 for name in ("prometheus", "promtool"):
     programs.packaged(name)
