@@ -79,6 +79,8 @@ class EngineLoad:
     decode_s: float | None = None
     input_tokens: float | None = None
     output_tokens: float | None = None
+    evaluated_input_tokens: float | None = None  # The input tokens that were not cached.
+    finished_preemptions: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
