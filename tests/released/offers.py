@@ -140,7 +140,8 @@ def readings(running):
         reply = json.loads(_get(f"{running.url}/v1/readings"))
         reply["samples"] = reply["samples"][-2:]
         full = [one for one in reply["samples"] if one["loads"] and one["processes"] and one["gpus"]]
-        return len(full) == 2 and reply
+        # A GPU's bandwidth is a mean between two samples, so the first ones lack it.
+        return len(full) == 2 and full[0]["gpus"][0]["hbm_bytes_per_s"] and reply
 
     return until(whole, 30, 0.1)
 
