@@ -132,9 +132,9 @@ def test_a_failure_in_any_function_never_reaches_the_app(engine, traced, monkeyp
     "target",
     [
         "runtime.worker.build",
-        "runtime.worker.assess",
+        "runtime.worker.conclude",
         "discovery.service.Discovery.catch_up",
-        "export.journal.entry",
+        "export.journal.Journal._line",
         "export.console._lines",
     ],
 )

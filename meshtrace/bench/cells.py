@@ -10,7 +10,6 @@ from typing import Any
 
 from meshtrace import units
 from meshtrace.bench.runner import Cell, Timing
-from meshtrace.records.verdict import WarningName
 from meshtrace.report import wording
 from meshtrace.report.percentiles import spread
 from meshtrace.units import NS_PER_S
@@ -117,7 +116,7 @@ def _totals(rows: Iterable[tuple[str, str, str, float]]) -> tuple[tuple[str, str
     return tuple((*key, totals[key]) for key in sorted(totals, key=lambda key: -totals[key]))
 
 
-def _warned(timing: Timing, warning: WarningName) -> bool:
+def _warned(timing: Timing, warning: str) -> bool:
     return timing.assessment is not None and warning in timing.assessment.diagnosis.warnings
 
 

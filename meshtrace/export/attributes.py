@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from meshtrace.export import names
 from meshtrace.export.measurements import server_of
+from meshtrace.records import codec
 from meshtrace.records.timeline import ModelCall, Span
 from meshtrace.records.verdict import Assessment
 from meshtrace.units import NS_PER_S
@@ -31,6 +33,14 @@ def of_request(assessment: Assessment, bundle: str | None) -> Attributes:
     attributes[f"{names.BOTTLENECK}evidence"] = [
         f"{one.name} = {one.value:.4g} {one.unit} ({one.source})" for one in diagnosis.evidence
     ]
+    for field, records in (("breakdown", diagnosis.breakdown), ("actions", diagnosis.actions)):
+        attributes[names.BOTTLENECK + field] = [
+            json.dumps(codec.encode(one), ensure_ascii=False) for one in records
+        ]
+    for part in diagnosis.breakdown:
+        attributes[names.CAUSE_TIMES + part.cause] = (
+            attributes.get(names.CAUSE_TIMES + part.cause, 0) + part.seconds
+        )
     attributes.update((names.EVIDENCE + one.name, float(one.value)) for one in diagnosis.evidence)
     attributes.update(
         (names.PHASE_TIMES + phase, ns / NS_PER_S) for phase, ns in assessment.phases_ns.items()

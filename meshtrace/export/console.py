@@ -6,15 +6,15 @@ import contextlib
 import sys
 from collections.abc import Callable, Sequence
 
+from meshtrace import units
+from meshtrace.diagnosis.actions import describe
+from meshtrace.diagnosis.warnings import WARNINGS
 from meshtrace.export.sink import Sink
 from meshtrace.records.verdict import Assessment, FinishedRequest
 
-WARNING_TEXTS = {
-    "prompt_truncated": "the prompt did not fit the context, and the engine cut it",
-    "output_capped": "the answer stopped at its token limit",
-    "pcie_link_degraded": "under load, the PCIe link ran below its best generation or width",
-    "hbm_nearly_full": "the GPU's memory is nearly full",
-}
+WARNING_TEXTS = {name: kind.text for name, kind in WARNINGS.items()}
+_LEAST_SHOWN_SHARE = 0.005
+_MOST_PARTS = 6
 
 
 class Console(Sink):
@@ -45,10 +45,19 @@ def _lines(assessment: Assessment) -> list[str]:
     duration = f"{root.duration_s:.2f} s" if root.duration_s >= 0.1 else f"{root.duration_s * 1000:.2f} ms"
     why = root.error_type or assessment.timeline.reject_reason
     ending = "" if root.outcome == "accepted" else f"  [{root.outcome}{f': {why}' if why else ''}]"
+    parts = [part for part in diagnosis.breakdown if part.seconds >= _LEAST_SHOWN_SHARE * root.duration_s]
+    parts = parts[:_MOST_PARTS]
+    phase_width, cause_width = (
+        max((len(getattr(one, key)) for one in parts), default=0) for key in ("phase", "cause")
+    )
     lines = [
         f"{root.name}  {duration}  {diagnosis.summary}{ending}",
-        f"  {diagnosis.detail}",
-        f"  Try: {advice(diagnosis.levers)}",
-        *(f"  Warning: {WARNING_TEXTS[warning]} ({warning})" for warning in diagnosis.warnings),
+        *(
+            f"  {units.seconds(one.seconds):>8}  {one.phase:{phase_width}}  "
+            f"{one.cause:{cause_width}}  {one.detail}"
+            for one in parts
+        ),
+        *(f"  {number}. {describe(one)}" for number, one in enumerate(diagnosis.actions, 1)),
+        *(f"  Warning: {WARNINGS[warning].text} ({warning})" for warning in diagnosis.warnings),
     ]
     return [printable(line) for line in lines]

@@ -34,6 +34,8 @@ class Measurements:
         verdict = (agent, diagnosis.phase, diagnosis.domain, diagnosis.cause)
         yield names.BOTTLENECK_REQUESTS, verdict, 1
         yield names.BOTTLENECK_TIME, verdict, assessment.phases_ns.get(diagnosis.phase, 0) / NS_PER_S
+        for part in diagnosis.breakdown:
+            yield names.CAUSE_TIME, (agent, part.phase, part.domain, part.cause), part.seconds
         for warning in diagnosis.warnings:
             yield names.WARNING_COUNT, (agent, warning), 1
         for span in timeline.spans:

@@ -37,8 +37,9 @@ BUNDLE = "meshtrace.bundle"
 REJECT_REASON = "meshtrace.reject_reason"
 FIRST_USEFUL = "meshtrace.first_useful_s"
 WARNINGS = "meshtrace.warnings"
-BOTTLENECK = "meshtrace.bottleneck."  # These four are prefixes.
+BOTTLENECK = "meshtrace.bottleneck."  # These five are prefixes.
 EVIDENCE = "meshtrace.evidence."
+CAUSE_TIMES = "meshtrace.causes_s."
 PHASE_TIMES = "meshtrace.phases_s."
 READINGS = "meshtrace.readings."
 
@@ -91,6 +92,9 @@ BOTTLENECK_REQUESTS = Metric(
     "meshtrace.bottleneck.requests", "counter", "{request}", _VERDICT, "Requests by their verdict."
 )
 BOTTLENECK_TIME = Metric("meshtrace.bottleneck", "counter", "s", _VERDICT, "Time in the binding phase.")
+CAUSE_TIME = Metric(
+    "meshtrace.cause", "counter", "s", _VERDICT, "Time by cause. It sums to the requests' wall time."
+)
 TOOL_DURATION = Metric("meshtrace.tool.duration", "histogram", "s", ("tool",), "Wall time of a tool call.")
 BANDWIDTH = Metric(
     "meshtrace.bandwidth", "gauge", "By/s", ("domain", "device", "direction", "source"), "Bandwidth in use."

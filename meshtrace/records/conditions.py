@@ -38,6 +38,7 @@ class CpuConditions:
     """The engine's processes and their host. Times are thread-seconds in each second."""
 
     engine_cores: float | None = None
+    engine_cores_at_most: float | None = None  # For a phase so short that the samples dilute the above.
     usable_cores: int | None = None
     run_queue_s_per_s: float | None = None
     neighbour_cores: float | None = None
@@ -66,8 +67,8 @@ class LoadConditions:
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
-    seconds: float
-    size_bytes: float
+    share: float  # Of the phase's time.
+    bytes_per_s: float
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,14 +10,8 @@ from meshtrace.records.conditions import ModelRuns
 from meshtrace.records.timeline import Phase, Timeline
 
 Domain = Literal["hbm", "pcie", "dram", "network", "none", "unknown"]
-WarningName = Literal[
-    "prompt_truncated",
-    "output_capped",
-    "pcie_link_degraded",
-    "hbm_nearly_full",
-    "gpu_unused",
-    "slower_than_usual",
-]
+# Of an action's figures. "measured": time that was seen, and would go. "baseline": from earlier calls.
+Basis = Literal["measured", "baseline", "modelled", "none"]
 Provenance = Literal["measured", "derived", "spec"]
 
 
@@ -49,8 +43,7 @@ class Action:
     saves_s: float | None = None
     low_s: float | None = None
     high_s: float | None = None
-    # "measured": time that was seen, and would go. "baseline": from earlier calls. "none": no estimate.
-    basis: Literal["measured", "baseline", "modelled", "none"] = "none"
+    basis: Basis = "none"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +56,7 @@ class Diagnosis:
     detail: str
     evidence: tuple[Evidence, ...] = ()
     levers: tuple[str, ...] = ()
-    warnings: tuple[WarningName, ...] = ()
+    warnings: tuple[str, ...] = ()
     breakdown: tuple[Part, ...] = ()  # The largest first. They sum to the request's wall time.
     actions: tuple[Action, ...] = ()  # The best first. `levers` has their texts.
 

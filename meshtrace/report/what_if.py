@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from meshtrace import units
-from meshtrace.diagnosis import thresholds
 from meshtrace.errors import InputError
 from meshtrace.records.timeline import PHASES, WAITING_PHASES
 from meshtrace.report import SHAPE_ERRORS, Entry
@@ -97,11 +96,7 @@ class Change:
             return new_bytes / (self.bytes_per_s or old_bytes / step_s) / step_s
         share = old_bytes / step_s / ceiling
         at_ceiling = new_bytes / (self.bytes_per_s or ceiling) / step_s
-        unsaturated = (
-            thresholds.HBM_UNSATURATED_SHARE
-            if "hbm_ceiling" in ceilings
-            else thresholds.DRAM_UNSATURATED_SHARE
-        )
+        unsaturated = 0.45 if "hbm_ceiling" in ceilings else 0.65
         if share > unsaturated:
             return at_ceiling / share  # The kernels are taken to be as efficient as before.
         self.caveats[_NOT_MEMORY] = None

@@ -15,7 +15,8 @@ from meshtrace.export.metrics import Metrics
 from meshtrace.export.providers import Providers, app_meter_provider, app_tracer_provider
 from meshtrace.export.sink import Sink, Subscriber
 from meshtrace.export.traces import Traces
-from meshtrace.hardware import gpu
+from meshtrace.hardware import calibration, gpu
+from meshtrace.runtime.baseline_store import BaselineStore
 from meshtrace.runtime.worker import Worker
 from meshtrace.settings import Settings
 from meshtrace.tracing.recorder import Recorder
@@ -41,7 +42,11 @@ class Services:
         if settings.journal:
             self._sinks.insert(0, Journal(settings.journal, providers.service, settings.bundle))
         recorder.identifiers.sampler = traces.sample
-        self._worker = Worker(recorder, discovery, metrics, self._sinks, subscribers)
+        cache = calibration.path()
+        self._baselines = BaselineStore(
+            cache.with_name(cache.name.replace("calibration", "baselines")), providers.service
+        )
+        self._worker = Worker(recorder, discovery, self._baselines, metrics, self._sinks, subscribers)
         _import_for_the_threads(settings)
         discovery.start()
         self._worker.thread.start()
@@ -59,6 +64,7 @@ class Services:
     def close(self) -> None:
         self._worker.stop()
         self._discovery.stop()
+        faults.guarded(self._baselines.save)()
         for sink in self._sinks:
             faults.guarded(sink.close)()
 

@@ -23,6 +23,7 @@ from meshtrace.tracing.spans import LiveRequest, LiveSpan
 from meshtrace.units import NS_PER_S
 
 _END = attrgetter("end_ns")
+_APP_PHASES = ("prompt_prep", "assembly", "other")
 _AGENT_PHASES = ("tool", "prefill", "decode", "model_unsplit")
 
 
@@ -56,6 +57,7 @@ class _Builder:
         self._first_ends_ns: dict[tuple[str, int | None], int] = {}  # Of tool calls that were alike.
         for live in sorted((one for one in self._lives if one.fingerprint is not None), key=_END):
             self._first_ends_ns.setdefault((live.name, live.fingerprint), live.end_ns)
+        self._own_cpu_ns = _own_cpu_ns(request, self._lives)
         self._split_by_children = {
             id(live.parent)
             for live in self._lives
@@ -119,6 +121,7 @@ class _Builder:
             unfinished=unfinished and (not isinstance(live, WireCall) or live.unfinished),
             repeated=live.start_ns >= self._first_ends_ns.get((live.name, live.fingerprint), math.inf),
             size_bytes=live.size_bytes,
+            cpu_ns=self._own_cpu_ns.get(id(live)) if live.phase in _APP_PHASES else None,
         )
         analysed = None
         if isinstance(live, WireCall):
@@ -225,6 +228,16 @@ def _analyse_local(live: LocalCall, end_ns: int, marked: bool) -> AnalysedCall:
         rhythm=live.rhythm(),
     )
     return AnalysedCall(call, layout, live.outcome, live.error_type)
+
+
+def _own_cpu_ns(request: LiveRequest, lives: Sequence[LiveSpan]) -> dict[int, int]:
+    """By a span's id: the process's CPU time while it ran, less that of its children."""
+    own_ns = {id(one): one.end_cpu_ns - one.start_cpu_ns for one in (request, *lives) if one.end_cpu_ns}
+    for live in lives:
+        if live.end_cpu_ns and id(live.parent) in own_ns:
+            consumer_ns = sum(end_ns - start_ns for start_ns, end_ns in live.pauses or ())
+            own_ns[id(live.parent)] -= max(live.end_cpu_ns - live.start_cpu_ns - consumer_ns, 0)
+    return {key: max(spent_ns, 0) for key, spent_ns in own_ns.items()}
 
 
 def _encodable(name: str) -> str:

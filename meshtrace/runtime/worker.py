@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from meshtrace import faults, gil, limits
-from meshtrace.diagnosis import assess
+from meshtrace.diagnosis import conclude
+from meshtrace.diagnosis.account import Account
+from meshtrace.diagnosis.readings.observe import observe
+from meshtrace.diagnosis.usage import usage
 from meshtrace.discovery.service import Discovery
 from meshtrace.export.metrics import Metrics
 from meshtrace.export.sink import Sink, Subscriber
-from meshtrace.records.verdict import FinishedRequest
+from meshtrace.performance.critical_path import critical_times_ns
+from meshtrace.records.conditions import ModelKey
+from meshtrace.records.model import ModelFacts
+from meshtrace.records.timeline import Timeline
+from meshtrace.records.verdict import Assessment, FinishedRequest
+from meshtrace.runtime.baseline_store import BaselineStore
 from meshtrace.runtime.call_analyser import CallAnalyser
 from meshtrace.runtime.request_history import RequestHistory
 from meshtrace.runtime.timeline_builder import build
@@ -31,12 +39,14 @@ class Worker:
         self,
         recorder: Recorder,
         discovery: Discovery,
+        baselines: BaselineStore,
         metrics: Metrics,
         sinks: Sequence[Sink],
         subscribers: Sequence[Subscriber],
     ) -> None:
         self._recorder = recorder
         self._discovery = discovery
+        self._baselines = baselines
         self._metrics = metrics
         self._sinks = sinks
         self._subscribers = subscribers
@@ -76,8 +86,8 @@ class Worker:
             discovery.sampler.check_for_hang()
             if overdue := recorder.end_open_requests("timeout", limits.REQUEST_AGE_S):
                 faults.drop("request_age_limit", overdue)
-            for sink in self._sinks:
-                faults.guarded(sink.tick)()
+            for tick in (*(sink.tick for sink in self._sinks), self._baselines.tick):
+                faults.guarded(tick)()
 
     @faults.guarded
     def _process(self, requests: list[LiveRequest], urgent: bool) -> None:
@@ -97,6 +107,19 @@ class Worker:
         earliest_ns = min(request.start_ns for request in concerned)
         self._discovery.catch_up(earliest_ns, max(one.end_ns for one in requests), endpoints, urgent=urgent)
 
+    def _assess(
+        self, timeline: Timeline, declared: Mapping[ModelKey, ModelFacts], *, learn: bool
+    ) -> Assessment:
+        readings = self._discovery.readings(timeline)
+        runs = observe(timeline, readings, self._discovery.facts(timeline, declared))
+        account = Account(
+            timeline, self._baselines.added_to(runs, timeline), critical_times_ns(timeline.spans)
+        )
+        gil.give_way()
+        if learn:
+            self._baselines.learn(account)
+        return conclude(account, usage(account, readings))
+
     def _report(self, request: LiveRequest) -> FinishedRequest | None:
         discovery = self._discovery
         try:
@@ -106,9 +129,7 @@ class Worker:
                 return None
             timeline = built.timeline
             gil.give_way()
-            assessment = assess(
-                timeline, discovery.readings(timeline), discovery.facts(timeline, built.declared)
-            )
+            assessment = self._assess(timeline, built.declared, learn=not request.aside)
             request.diagnosis = assessment.diagnosis
             if request.aside:
                 return None

@@ -306,5 +306,6 @@ class Recorder:
 def _part_of(request: LiveRequest, span: LiveSpan) -> LiveRequest:
     part = LiveRequest(span.name, request.recorder, context.EMPTY)
     part.start_ns, part.end_ns, part.aside = span.start_ns, span.end_ns, True
+    part.start_cpu_ns, part.end_cpu_ns = span.start_cpu_ns, span.end_cpu_ns
     part.spans = [one for one in tuple(request.spans) if one is not span and context.descends(one, span)]
     return part

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from time import monotonic_ns, time_ns
+from time import monotonic_ns, process_time_ns, time_ns
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
@@ -44,6 +44,7 @@ class LiveSpan:
     """Also OpenTelemetry's current span, so that spans opened inside a marker get it as their parent."""
 
     end_ns = 0
+    end_cpu_ns = 0
     outcome: Outcome = "accepted"
     error_type: str | None = None
     pauses: list[Interval] | None = None
@@ -62,10 +63,12 @@ class LiveSpan:
         self.parent: LiveSpan | None = parent
         self.request: LiveRequest = parent.request
         self.outer = outer  # The context to go back to.
+        self.start_cpu_ns = process_time_ns()
         self.start_ns = monotonic_ns()
 
     def finish(self, error: BaseException | None = None, end_ns: int = 0) -> None:
         if not self.end_ns:
+            self.end_cpu_ns = process_time_ns()
             self.end_ns = end_ns or monotonic_ns()
             if error is not None:
                 self.fail(error)

@@ -1,11 +1,11 @@
-from meshtrace.diagnosis import diagnose
+from meshtrace.diagnosis import assess
 from meshtrace.records.timeline import Span, Timeline
 from tests.support.scenes import S, verdict
 
 
 def judged(*spans, **fields):
     root = Span("agent", "request", "other", 0, max(span.end_ns for span in spans) + 1)
-    return diagnose(Timeline((root, *spans), **fields), {}, {})
+    return assess(Timeline((root, *spans), **fields), {}).diagnosis
 
 
 def tool(name, start_s, end_s, repeated=False):
@@ -21,7 +21,7 @@ def test_the_slowest_tool_is_named():
 def test_the_same_call_again_is_redundant():
     found = judged(*(tool("rates", at, at + 1, repeated=at > 0) for at in range(3)))
     assert found.cause == "redundant_calls"
-    assert "saves 2 s" in found.levers[0]
+    assert (found.actions[0].id, found.actions[0].saves_s) == ("cache_tool:rates", 2)
 
 
 def test_overload_names_what_binds_the_requests_ahead():
@@ -29,11 +29,11 @@ def test_overload_names_what_binds_the_requests_ahead():
         Span("admission", "marker", "admission", 0, 4 * S, 0), ahead_ns={"tool": 3 * S, "decode": S}
     )
     assert verdict(found) == ("admission", "none", "overload")
-    assert "the requests ahead spent 75% of the time in tool" in found.detail
+    assert "the requests ahead spent 75% of their time in tool" in found.detail
 
 
 def test_the_app_s_own_work_is_named():
-    found = judged(Span("rank", "marker", "prompt_prep", 0, S, 0))
+    found = judged(Span("rank", "marker", "prompt_prep", 0, S, 0, cpu_ns=S))
     assert verdict(found) == ("prompt_prep", "none", "app_code")
     assert "rank" in found.levers[0]
 

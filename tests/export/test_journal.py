@@ -106,9 +106,9 @@ def test_the_console_is_the_default_and_names_cannot_steer_the_terminal(capsys):
     with meshtrace.request("an\x1b[2Jswer\nforged"), meshtrace.tool("rates"):
         time.sleep(0.02)
     meshtrace.flush()
-    heading, detail, advice = capsys.readouterr().err.splitlines()
+    heading, part, *_, advice = capsys.readouterr().err.splitlines()
     assert heading.startswith("an\\x1b[2Jswer\\nforged  ") and heading.endswith("): slow_tool")
-    assert detail.startswith("  rates took ") and advice.startswith("  Try: speed up or cache rates")
+    assert "slow_tool  rates took " in part and advice.startswith("  1. Make rates twice as fast: saves ")
 
 
 def test_the_console_is_silent_beside_another_output(traced, capsys):

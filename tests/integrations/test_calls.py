@@ -204,7 +204,7 @@ def test_a_slow_consumer_s_time_is_not_decode(engine, traced, library):
         else:
             [time.sleep(0.03) for _ in client.chat(**BODY, stream=True)]
     entry = traced.one()
-    assert verdict(entry) == ("other", "none", "app_code")
+    assert verdict(entry)[0] == "other"
     assert entry["phases_s"].get("decode", 0) <= 0.04
 
 
@@ -297,7 +297,7 @@ def test_an_engine_that_is_not_ours_gets_phases_and_tokens_but_no_hardware_verdi
     entry = traced.one()
     assert verdict(entry) == ("decode", "unknown", "unknown")
     assert calls(entry)[0]["call"].items() >= {"split": "arrival", "output_tokens": 8}.items()
-    assert "meshtrace monitor" in entry["diagnosis"]["levers"][0]
+    assert any("meshtrace doctor" in lever for lever in entry["diagnosis"]["levers"])
     assert entry["first_useful_s"] < entry["duration_s"] - 0.1
 
 

@@ -27,7 +27,7 @@ def timelines(draw):
 @settings(max_examples=250)
 @given(timelines())
 def test_the_phases_sum_to_wall_time_for_any_tree(timeline):
-    assessment = assess(timeline, {}, {})
+    assessment = assess(timeline, {})
     assert sum(assessment.phases_ns.values()) == timeline.root.end_ns
     assert all(
         before.end_ns == after.start_ns
@@ -44,7 +44,7 @@ def test_the_phases_sum_to_wall_time_for_any_tree(timeline):
 
 def phases(end, *children):
     spans = [Span(phase, "marker", phase, *rest) for phase, *rest in children]
-    return assess(Timeline((Span("agent", "request", "other", 0, end), *spans)), {}, {}).phases_ns
+    return assess(Timeline((Span("agent", "request", "other", 0, end), *spans)), {}).phases_ns
 
 
 def test_three_tools_at_once_count_once():

@@ -72,7 +72,7 @@ def test_vllm_s_preemptions_reach_the_app(engine, tmp_path, monkeypatch):
         until(lambda: engine.looked_up.count("/metrics"))
         http(f"{engine.url}/v1/chat/completions", {"model": "m", "messages": []})
         entry = traced.one()
-    assert verdict(entry) == ("engine_queue", "hbm", "kv_preemption")
+    assert verdict(entry) == ("engine_queue", "unknown", "kv_preemption")  # Its device is not known.
     assert "evicted 3 sequences" in entry["diagnosis"]["detail"]
 
 

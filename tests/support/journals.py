@@ -3,6 +3,7 @@
 import json
 
 from meshtrace.diagnosis import assess
+from meshtrace.diagnosis.readings.observe import observe
 from meshtrace.records import journal
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import ModelCall, Span, Timeline
@@ -39,7 +40,10 @@ def request(*steps, name="answer", outcome="accepted", at_s=0, bundle=None, trac
         tuple(spans), NOON_NS + round(at_s * S), spans[0].end_ns if outcome == "accepted" else None
     )
     return (
-        journal.to_json(journal.Entry(assess(timeline, {}, facts), "test", bundle, f"{trace_id:032x}")) | more
+        journal.to_json(
+            journal.Entry(assess(timeline, observe(timeline, {}, facts)), "test", bundle, f"{trace_id:032x}")
+        )
+        | more
     )
 
 

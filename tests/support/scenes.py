@@ -1,9 +1,11 @@
 """One model call on a clock of our own, read by the real sampler from the stand-in driver."""
 
+from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
-from meshtrace.diagnosis import diagnose
+from meshtrace.diagnosis import assess
+from meshtrace.diagnosis.readings.observe import observe
 from meshtrace.hardware.gpu import nvidia
 from meshtrace.hardware.sampler import Sampler
 from meshtrace.hardware.source import Source
@@ -38,7 +40,14 @@ class Host(Source):
         return {"processes": {ENDPOINT: process}, "loads": loads, **grown(self._host)}
 
 
-def judge(phase, duration_s, facts=None, host=None, ceilings=None, steps_per_s=None, **figures):
+def judge(*arguments, **keywords):
+    return assess(*scene(*arguments, **keywords)).diagnosis
+
+
+def scene(
+    phase, duration_s, facts=None, host=None, ceilings=None, steps_per_s=None, baseline=None, **figures
+):
+    """The timeline and its model's run. The phase begins at 1 s."""
     host = host or Host()
     source = nvidia.NvidiaSource()
     sampler, samples = Sampler([host, source], _TICK_S), []
@@ -65,8 +74,21 @@ def judge(phase, duration_s, facts=None, host=None, ceilings=None, steps_per_s=N
         Span(phase, "stage", phase, start_ns, end_ns, 1),
     )
     readings = Readings(tuple(samples), ceilings or Ceilings(), ENDPOINT)
-    return diagnose(Timeline(spans), {ENDPOINT: readings}, {call.key: facts or ModelFacts()})
+    run = observe(Timeline(spans), {ENDPOINT: readings}, {call.key: facts or ModelFacts()})[call.key]
+    return Timeline(spans), {call.key: replace(run, baseline=baseline or run.baseline)}
 
 
 def verdict(diagnosis):
     return diagnosis.phase, diagnosis.domain, diagnosis.cause
+
+
+def seconds(diagnosis):
+    """By cause."""
+    totals = Counter()
+    for part in diagnosis.breakdown:
+        totals[part.cause] += part.seconds
+    return totals
+
+
+def action(diagnosis, name):
+    return next((one for one in diagnosis.actions if one.id == name), None)

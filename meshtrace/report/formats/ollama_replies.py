@@ -68,4 +68,4 @@ class OllamaReplies:
         timeline = Timeline(
             spans, 0 if math.isnan(ended_at) else max(round(ended_at * NS_PER_S) - total_ns, 0)
         )
-        yield Line(to_json(Entry(assess(timeline, {}, {}))))
+        yield Line(to_json(Entry(assess(timeline, {}))))

@@ -68,7 +68,7 @@ class Traces:
                 timeline = _timeline(root, children)
                 if judged or any(span.call or span.kind == "tool" for span in timeline.spans):
                     bundle = json_fields.name(root.attributes, names.BUNDLE)
-                    stored = to_json(Entry(assess(timeline, {}, {}), "", bundle, trace_id))
+                    stored = to_json(Entry(assess(timeline, {}), "", bundle, trace_id))
                     try:
                         yield Line(stored | _as_judged(root.attributes, stored) if judged else stored)
                     except DecodeError as error:

@@ -5,10 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from meshtrace.diagnosis import thresholds
-from meshtrace.diagnosis.window import Window
+from meshtrace.diagnosis.readings.window import Window
 from meshtrace.records.hardware import GpuReading, ProcessReading
 from meshtrace.records.model import ModelFacts
+
+# A driver context and scratch buffers take this little, with every layer on the CPU.
+_CONTEXT_ONLY_SHARE = 0.05
+# A GPU engine spins one core while it waits. More than that is arithmetic on the CPU.
+_CPU_ENGINE_CORES = 1.5
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ def place(facts: ModelFacts, window: Window | None) -> Placement:
         return Placement("gpu", _named(facts.device, gpus, held), facts.gpu_share)
     if held:
         share = facts.gpu_share or _resident_share(process, held, facts)
-        if share is not None and share < thresholds.CONTEXT_ONLY_SHARE:
+        if share is not None and share < _CONTEXT_ONLY_SHARE:
             return Placement("cpu")
         return Placement("gpu", held, share)
     if facts.gpu_share:
@@ -60,7 +64,15 @@ def _resident_share(
     sizes = [size for gpu in held for pid, size in (gpu.process_bytes or {}).items() if pid in pids]
     if not facts.step_bytes or None in sizes:
         return None
-    return min(1.0, sum(size or 0 for size in sizes) / facts.step_bytes)
+    return min(1.0, sum(size or 0 for size in sizes) / _needed_bytes(facts, facts.step_bytes))
+
+
+def _needed_bytes(facts: ModelFacts, step_bytes: int) -> float:
+    """Every expert must be on the GPU, though a step reads few. Lookup tables stay on the CPU by design."""
+    if facts.expert_bytes and facts.experts and facts.experts_used:
+        return step_bytes + facts.expert_bytes * (1 - facts.experts_used / facts.experts)
+    stored_bytes = facts.stored_bytes or 0
+    return stored_bytes if stored_bytes > 2 * step_bytes else step_bytes  # Tables are never half of a model.
 
 
 def _only_fit(gpus: tuple[GpuReading, ...], facts: ModelFacts) -> tuple[GpuReading, ...]:
@@ -77,7 +89,7 @@ def _by_behaviour(
         return Placement("unknown")
     if process.accelerated is False:
         return Placement("cpu")
-    many_cores = (window.per_second(window.process("cpu_s")) or 0) >= thresholds.CPU_ENGINE_CORES
+    many_cores = (window.per_second(window.process("cpu_s")) or 0) >= _CPU_ENGINE_CORES
     if process.accelerated and not many_cores:
         return Placement("gpu", _only_fit(gpus, facts))
     return Placement("cpu" if many_cores and not process.accelerated else "unknown")

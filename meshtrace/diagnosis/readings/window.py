@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from operator import attrgetter
 
-from meshtrace.performance.intervals import merged
-from meshtrace.records.hardware import EngineLoad, GpuReading, Readings, Sample
+from meshtrace.performance.intervals import merged, overlap_ns
+from meshtrace.records.hardware import EngineLoad, GpuReading, ProcessReading, Readings, Sample
 from meshtrace.records.timeline import Interval
 from meshtrace.units import NS_PER_S
 
@@ -19,6 +20,7 @@ class Window:
     def __init__(self, readings: Readings, intervals: Iterable[Interval]) -> None:
         self.readings = readings
         self.intervals = merged(intervals)
+        self.duration_s = sum(end_ns - start_ns for start_ns, end_ns in self.intervals) / NS_PER_S
         self.ticks = list(_ticks(readings.samples, self.intervals))
 
     def per_second(self, counter: Reader) -> float | None:
@@ -42,6 +44,24 @@ class Window:
         """Reads one counter of the engine's own process."""
         engine = self.readings.engine
         return lambda sample: getattr(sample.processes.get(engine), counter, None)
+
+    def engine_process(self) -> ProcessReading | None:
+        samples = self.around()
+        return samples[-1].processes.get(self.readings.engine) if samples else None
+
+    def load_growth(self, counter: str) -> float | None:
+        """How much a total on the engine's metrics page grew. A busy engine may miss some of our asks."""
+        totals = [
+            (sample.at_ns, total)
+            for sample in self.readings.samples
+            if (total := getattr(sample.loads.get(self.readings.engine), counter, None)) is not None
+        ]
+        steps = [
+            max(after - before, 0)
+            for (start_ns, before), (end_ns, after) in pairwise(totals)
+            if overlap_ns([(start_ns, end_ns)], self.intervals)
+        ]
+        return sum(steps) if steps else None
 
     def inside(self, settle_s: float = 0) -> list[Sample]:
         """The samples taken within the window, at least `settle_s` into a stretch of it."""

@@ -1,0 +1,118 @@
+"""Gives every second of a request to a cause with evidence of its own, or to `unknown`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from meshtrace.diagnosis.causes import RULES_BY_PHASE
+from meshtrace.diagnosis.readings.observe import enclosing_calls
+from meshtrace.diagnosis.rule import Claim, Claims, Rule, Turn
+from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.performance.estimate import Estimate
+from meshtrace.performance.replay import Replay
+from meshtrace.performance.shares import clamp
+from meshtrace.records.conditions import ModelRuns
+from meshtrace.records.timeline import PHASES, WAITING_PHASES, Phase, Timeline
+from meshtrace.records.verdict import Domain
+from meshtrace.units import NS_PER_S
+
+Savings = Mapping[int, Estimate]  # By a span's index, the share of its own time that would go.
+
+_NEGLIGIBLE = 1e-9  # A share that rounding has left over.
+_IN_A_SLOT: tuple[Phase, ...] = ("model_load", "prefill", "decode", "model_unsplit")
+
+
+class Entry(NamedTuple):
+    rule: Rule
+    phase: Phase
+    domain: Domain
+    claims: Claims
+
+
+class Account:
+    def __init__(self, timeline: Timeline, runs: ModelRuns, critical_ns: Sequence[int]) -> None:
+        self.timeline = timeline
+        self.runs = runs
+        self.critical_ns = critical_ns
+        totals_ns: dict[Phase, int] = defaultdict(int)
+        for span, owned_ns in zip(timeline.spans, critical_ns, strict=True):
+            totals_ns[span.phase] += owned_ns
+        self.phases_ns = {phase: totals_ns[phase] for phase in PHASES if totals_ns[phase]}
+
+        # Spans off the critical path are accounted for too: a change may put them on it.
+        self.stretches = [
+            Stretch(timeline, index, critical_ns[index], call_index, runs)
+            for index, call_index in enumerate(enclosing_calls(timeline))
+        ]
+        grouped: dict[tuple[Rule, Phase, Domain, Hashable], Claims] = defaultdict(Claims)
+        for stretch in self.stretches:
+            for rule, claim in _share_out(stretch):
+                grouped[rule, stretch.phase, rule.domain(stretch), rule.subject(stretch)].append(claim)
+        entries = (Entry(rule, phase, domain, claims) for (rule, phase, domain, _), claims in grouped.items())
+        self.entries = sorted(entries, key=lambda entry: -entry.claims.seconds)
+
+    def in_phase(self, phase: Phase) -> list[Stretch]:
+        """The stretches of model calls."""
+        return [one for one in self.stretches if one.phase == phase and one.call]
+
+    def saved_s(self, savings: Savings) -> Estimate:
+        """By how much the request would have been shorter."""
+        figures = []
+        for bound in range(3):
+            shares = {index: min(saving[bound], 1) for index, saving in savings.items()}
+            # At worst, those ahead in a queue are other agents' requests, which the change does not touch.
+            shares |= {} if Estimate._fields[bound] == "low" else self._shorter_queues(shares)
+            figures.append(self._replay.saved_s({index: 1 - share for index, share in shares.items()}))
+        return Estimate(figures[0], min(figures), max(figures))
+
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(self.timeline.spans, self.critical_ns)
+
+    @cached_property
+    def _waits(self) -> list[Claim]:
+        return [
+            claim for entry in self.entries if entry.rule.cause.name == "overload" for claim in entry.claims
+        ]
+
+    def _shorter_queues(self, shares: Mapping[int, float]) -> dict[int, float]:
+        """A wait is the work of those ahead, so it shrinks as that work does."""
+        if not self._waits:
+            return {}
+        saved_ns: dict[Phase, float] = defaultdict(float)
+        for index, share in shares.items():
+            saved_ns[self.timeline.spans[index].phase] += share * self.critical_ns[index]
+        # Where those ahead were another process's, this request's own work is the best guide to theirs.
+        ahead_ns = self.timeline.ahead_ns or self.phases_ns
+        shorter = {}
+        for stretch, share, _ in self._waits:
+            held = _IN_A_SLOT if stretch.phase == "engine_queue" else set(PHASES) - set(WAITING_PHASES)
+            work_ns = {phase: ns for phase, ns in ahead_ns.items() if phase in held and ns}
+            gone = sum(
+                ns * saved_ns[phase] / self.phases_ns[phase]
+                for phase, ns in work_ns.items()
+                if saved_ns[phase]
+            )
+            own = shares.get(stretch.index, 0)
+            shorter[stretch.index] = own + (1 - own) * share * gone / (sum(work_ns.values()) or NS_PER_S)
+        return shorter
+
+
+def _share_out(stretch: Stretch) -> list[tuple[Rule, Claim]]:
+    claims = []
+    for rule in RULES_BY_PHASE[stretch.phase]:
+        if stretch.left <= 0:
+            break
+        share = clamp(rule.claim(stretch), 0, stretch.left)
+        if share > _NEGLIGIBLE:
+            share = stretch.left if stretch.left - share <= _NEGLIGIBLE else share
+            claims.append((rule, Claim(stretch, share, stretch.left)))
+            stretch.left -= share
+            if rule.turn < Turn.AVOIDABLE:
+                stretch.disturbed += share
+            if rule.turn < Turn.DENIED or rule.turn == Turn.UNEXPLAINED_STALLS:
+                stretch.stalled += share
+    return claims

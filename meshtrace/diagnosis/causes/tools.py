@@ -1,0 +1,105 @@
+"""Time in the agent's tools."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+
+from meshtrace import units
+from meshtrace.diagnosis.rule import Alert, Cause, Claim, Claims, Finding, Proposal, Rule, Turn
+from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.performance.estimate import Estimate
+from meshtrace.records.verdict import Evidence
+
+
+class _ToolRule(Rule):
+    phases = ("tool",)
+
+    def subject(self, stretch: Stretch) -> str:
+        return stretch.tool.name
+
+
+def _calls(claims: Claims) -> int:
+    return len({id(claim.stretch.tool) for claim in claims})
+
+
+class RedundantCalls(_ToolRule):
+    cause = Cause(
+        "redundant_calls",
+        "a tool is called again with the same arguments",
+        "An earlier call of the tool in this request had the same arguments and gave the same result.",
+        "Cache the tool's result within a request.",
+        "#74b816",
+        "real engines",
+        Alert(
+            "RedundantCalls", "The trace names the tool. A loop often follows a change of prompt or model."
+        ),
+    )
+    turn = Turn.AVOIDABLE
+
+    def claim(self, stretch: Stretch) -> float:
+        return stretch.tool.repeated
+
+    def explain(self, claims: Claims) -> Finding:
+        return Finding(
+            f"{claims.main.tool.name} was repeated {units.plural(_calls(claims), 'time')} with the same "
+            f"arguments, which took {units.seconds(claims.seconds)}",
+            [
+                Evidence("repeated_calls", _calls(claims), "{call}", "measured"),
+                Evidence("repeated_time", claims.seconds, "s", "measured"),
+            ],
+        )
+
+    def propose(self, claims: Claims) -> Iterator[Proposal]:
+        name = claims.main.tool.name
+        yield claims.removal(f"cache_tool:{name}", f"Cache the result of {name} within a request")
+
+
+class SlowTool(_ToolRule):
+    cause = Cause(
+        "slow_tool",
+        "a tool is slow",
+        "The tool's own time on the critical path, without the model calls inside it.",
+        "Speed up or cache that tool, or run its calls at once.",
+        "#2f9e44",
+        "real engines",
+        Alert(
+            "SlowTool", "The Tools panel of What is slow names it, as does the trace.", only_when_slow=True
+        ),
+    )
+
+    def claim(self, stretch: Stretch) -> float:
+        return stretch.left
+
+    def explain(self, claims: Claims) -> Finding:
+        return Finding(
+            f"{claims.main.tool.name} took {units.seconds(claims.seconds)} "
+            f"in {units.plural(_calls(claims), 'call')}",
+            [
+                Evidence("tool_time", claims.seconds, "s", "measured"),
+                Evidence("tool_calls", _calls(claims), "{call}", "measured"),
+            ],
+        )
+
+    def propose(self, claims: Claims) -> Iterator[Proposal]:
+        name = claims.main.tool.name
+        yield claims.removal(f"faster_tool:{name}", f"Make {name} twice as fast", fraction=0.5)
+        if hidden := list(_all_but_the_longest_of_each_turn(claims)):
+            text = f"Run the calls of {name} at once, if they are independent"
+            savings = {claim.stretch.index: Estimate(1, 0.5, 1) for claim in hidden}
+            yield Proposal(f"parallel_tool:{name}", text, savings, "modelled")
+
+
+def _all_but_the_longest_of_each_turn(claims: Claims) -> Iterator[Claim]:
+    """A call that follows a model call was asked for by it, and so cannot run beside an earlier one."""
+    replies_ns = sorted(span.end_ns for span in claims.main.timeline.spans if span.generates)
+    turns: dict[int, list[Claim]] = defaultdict(list)
+    for claim in claims:
+        if claim.stretch.span.kind == "tool" and claim.seconds:
+            turns[bisect_left(replies_ns, claim.stretch.span.start_ns + 1)].append(claim)
+    for turn in turns.values():
+        yield from sorted(turn, key=lambda claim: claim.stretch.duration_s)[:-1]
+
+
+RULES = (RedundantCalls(), SlowTool())

@@ -1,0 +1,168 @@
+"""What a change to the model or to its tokens does to each span, under the cost model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from meshtrace.diagnosis.account import Account, Savings
+from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.performance.estimate import Estimate
+from meshtrace.performance.shares import clamp
+from meshtrace.performance.step_cost import Step, changed_step_s
+from meshtrace.records.conditions import OtherFormat
+
+SAME = Estimate(1, 1, 1)
+# On a CPU, a format with fewer bits has been seen to take this many times as long, by its unpacking.
+_SLOWEST_UNPACKING = 2.5
+
+
+def combined(*changes: Savings) -> dict[int, Estimate]:
+    """Each change acts on what the earlier ones have left."""
+    total: dict[int, Estimate] = {}
+    for index, saving in (item for savings in changes for item in savings.items()):
+        so_far = total.get(index, Estimate(0, 0, 0))
+        total[index] = Estimate(
+            *(1 - (1 - one) * (1 - other) for one, other in zip(so_far, saving, strict=True))
+        )
+    return total
+
+
+def scaled(stretches: Iterable[Stretch], ratio_of: Callable[[Stretch], Estimate]) -> dict[int, Estimate]:
+    """For work that takes a ratio of its time. Stalls stay: they are as long as other calls' work."""
+    savings = {}
+    for stretch in stretches:
+        ratio, work = ratio_of(stretch), 1 - stretch.stalled
+        if ratio != SAME:
+            savings[stretch.index] = Estimate(
+                *(work * (1 - one) for one in (ratio.expected, ratio.high, ratio.low))
+            )
+    return savings
+
+
+def output_tokens(account: Account, kept_of: Callable[[Stretch], float]) -> Savings:
+    """`kept_of` gives a call's new number of tokens over its present one."""
+
+    def ratio(stretch: Stretch) -> Estimate:
+        kept, tokens = kept_of(stretch), (stretch.call and stretch.call.output_tokens) or 0
+        steps = (
+            max(tokens * kept - 1, 0) / (tokens - 1) if tokens > 1 else kept
+        )  # The first comes out of prefill.
+        step = _step_at(stretch, stretch.context_tokens - tokens * (1 - kept) / 2)
+        return Estimate(*(steps * one for one in step))
+
+    return scaled((one for one in account.stretches if one.phase == "decode"), ratio)
+
+
+def prompt_tokens(account: Account, kept: float) -> Savings:
+    def of_prefill(stretch: Stretch) -> Estimate:
+        usual, tokens = stretch.usual, stretch.context_tokens
+        # Attention makes each token dearer as the prompt grows, and a call has a fixed cost too.
+        each = usual.at(tokens * kept) / usual.at(tokens) if usual else 1
+        fixed = 8 / (8 + stretch.evaluated_tokens) if stretch.call and stretch.call.input_tokens else 0
+        bounds = (kept * each * kept**0.3, kept + (1 - kept) * clamp(2 * fixed + 0.1))
+        expected = kept * each + (1 - kept) * fixed
+        return Estimate(expected, min(*bounds, expected), max(*bounds, expected))
+
+    def of_decode(stretch: Stretch) -> Estimate:
+        fewer = ((stretch.call and stretch.call.input_tokens) or 0) * (1 - kept)
+        return _step_at(stretch, stretch.context_tokens - fewer)
+
+    prefills = (one for one in account.stretches if one.phase == "prefill")
+    return {} if kept == 1 else scaled(prefills, of_prefill) | scaled(account.in_phase("decode"), of_decode)
+
+
+def memory(
+    account: Account, weights_of: Callable[[Stretch], float], bytes_per_s: float | None = None
+) -> Savings:
+    """Other weights, as a ratio to the present ones, or memory with another bandwidth."""
+
+    def ratio(stretch: Stretch) -> Estimate:
+        weights, step_s, device = weights_of(stretch), _working_step_s(stretch), stretch.device
+        if not step_s or not stretch.facts.step_bytes:
+            return SAME
+        after = _with_weights(stretch.step, weights)
+        if device:
+            faster = replace(device, hbm_bytes_per_s=bytes_per_s, calibrated=False) if bytes_per_s else device
+            return _over(changed_step_s(step_s, (stretch.step, device), (after, faster)), step_s)
+        if bytes_per_s is None and (seen := seen_format(stretch, weights)):
+            return format_ratio(stretch, seen)
+        return _on_a_cpu(stretch, step_s, after, bytes_per_s)
+
+    return scaled(account.in_phase("decode"), ratio)
+
+
+def _with_weights(step: Step, ratio: float) -> Step:
+    """The same model in another format, so it keeps its layers and its arithmetic."""
+    facts = step.facts
+    step_bytes = max(round((facts.step_bytes or 0) * ratio), 1)
+    expert_bytes = facts.expert_bytes and round(facts.expert_bytes * ratio)
+    bits = 8 * step_bytes / step.active_weights
+    return replace(
+        step, facts=replace(facts, step_bytes=step_bytes, expert_bytes=expert_bytes, bits_per_weight=bits)
+    )
+
+
+def seen_format(stretch: Stretch, weights: float) -> OtherFormat | None:
+    wanted = (stretch.facts.step_bytes or 0) * weights
+    return next(
+        (one for one in stretch.baseline.other_formats if abs(one.step_bytes - wanted) < wanted / 10), None
+    )
+
+
+def format_ratio(stretch: Stretch, other: OtherFormat) -> Estimate:
+    """The phase's time with that format over its time now, both as this device has run them."""
+    theirs = other.step if stretch.phase == "decode" else other.prefill
+    work = stretch.steps if stretch.phase == "decode" else stretch.evaluated_tokens
+    if theirs is None or not work or stretch.disturbed >= 1:
+        return SAME
+    ours_s = stretch.usual.at(stretch.context_tokens) if stretch.usual else None
+    ratio = theirs.at(stretch.context_tokens) / (
+        ours_s or stretch.duration_s * (1 - stretch.disturbed) / work
+    )
+    doubt = 1.25 + 2 * theirs.spread
+    return Estimate(ratio, ratio / doubt, ratio * doubt)
+
+
+def _on_a_cpu(stretch: Stretch, step_s: float, after: Step, bytes_per_s: float | None) -> Estimate:
+    """Only the time that the bytes need is known to change. With no ceiling, that is taken to be all."""
+    on_cpu = stretch.conditions.processor == "cpu"
+    ceiling = stretch.conditions.cpu.dram_ceiling_bytes_per_s if on_cpu else None
+    rate = max(ceiling or 0, stretch.step.size_bytes / step_s)
+    reading, reading_after = (
+        stretch.step.size_bytes / rate / step_s,
+        after.size_bytes / (bytes_per_s or rate) / step_s,
+    )
+    expected, weights = 1 - reading + reading_after, after.weight_bytes / stretch.step.weight_bytes
+    worst = max(weights, 1 + (_SLOWEST_UNPACKING - 1) * clamp(2 * (1 - weights)))
+    return Estimate(expected, min(expected, reading_after / reading), max(expected, worst))
+
+
+def _working_step_s(stretch: Stretch) -> float | None:
+    return stretch.step_s and stretch.step_s * (1 - stretch.stalled)
+
+
+def _step_at(stretch: Stretch, context_tokens: float) -> Estimate:
+    """A step's time at another context length, over its time now."""
+    step_s, usual = _working_step_s(stretch), stretch.baseline.step
+    after = replace(stretch.step, context_tokens=max(context_tokens, 0))
+    if not step_s or context_tokens == stretch.context_tokens:
+        return SAME
+    if stretch.device and stretch.facts.step_bytes:
+        return _over(changed_step_s(step_s, (stretch.step, stretch.device), (after, stretch.device)), step_s)
+    if usual and usual.seconds_per_context_token:
+        change = usual.at(after.context_tokens) / usual.at(stretch.context_tokens) - 1
+        return _around(change, 0.5, 1.5)
+    # A CPU's attention costs at least its bytes, and has been seen to cost ten times as much.
+    change = after.size_bytes / stretch.step.size_bytes - 1 if stretch.facts.step_bytes else 0
+    limit = abs(after.context_tokens / max(stretch.context_tokens, 1) - 1) / abs(change) if change else 1
+    return _around(change, 0.5, clamp(limit, 1, 10))
+
+
+def _around(change: float, least: float, most: float) -> Estimate:
+    bounds = sorted((1 + change * least, max(1 + change * most, 0)))
+    return Estimate(1 + change, *bounds)
+
+
+def _over(step_s: Estimate, before_s: float) -> Estimate:
+    return Estimate(*(one / before_s for one in step_s))

@@ -1,0 +1,1 @@
+"""Reduces the samples that cover a request to the conditions under which each of its models ran."""
