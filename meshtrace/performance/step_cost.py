@@ -8,6 +8,7 @@ It does not describe a step that runs wholly on a CPU, where loads overlap arith
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,25 +22,26 @@ _DRAM_ATTAINED = 0.85
 # Stand-ins for rates that nobody measured: a desktop's two memory channels, and a slow PCIe 4 link.
 ASSUMED_DRAM_BYTES_PER_S = 60e9
 _ASSUMED_PCIE_BYTES_PER_S = 12e9
-# Tensor cores do about this many operations in the time that memory delivers one byte.
-_OPERATIONS_PER_BYTE = 300
 # Routing is uneven, so a batch touches as many experts as batch ** this independent tokens would.
 _ROUTING_SPREAD = 0.85
 # Below about this share of its highest clock, a GPU's cores cannot take bytes as fast as memory sends them.
 _CLOCK_THAT_FILLS_MEMORY = 0.55
 _RANGE_DEVIATIONS = 1.44  # Of a normal distribution, on either side: 85%.
-# The error of the model's own form, as a share of the logarithm of a predicted change.
-_CHANGE_SPREAD = 0.12
+# Errors that observing one step does not remove, as deviations of a logarithm:
+_OTHER_KERNELS_SPREAD = 0.11  # Another format, model, batch or number of GPUs runs other kernels.
+_OTHER_CARD_SPREAD = 0.13  # Cards also differ in their cores and their clocks.
+_ATTENTION_SPREAD = 1.5  # Without flash attention, a longer context costs several times its bytes.
 
 
 @dataclass(frozen=True, slots=True)
 class Constants:
     """Those that were fitted to published runs. benchmarks/gpu_data.py fits them again."""
 
-    layer_s: float = 90e-6  # A layer is a dozen kernels, and each must start, ramp up and drain.
-    all_reduce_s: float = 28e-6  # In each layer, for each doubling of the GPUs in tensor parallelism.
-    sequence_s: float = 60e-6  # Scheduling, sampling and detokenising one more sequence.
-    kv_slowdown: float = 1.35  # Attention reads its cache in small pieces, more slowly than weights.
+    layer_s: float = 96e-6  # A layer is a dozen kernels, and each must start, ramp up and drain.
+    all_reduce_s: float = 25e-6  # In each layer, for each doubling of the GPUs in tensor parallelism.
+    sequence_s: float = 63e-6  # Scheduling, sampling and detokenising one more sequence.
+    kv_slowdown: float = 1.27  # Attention reads its cache in small pieces, more slowly than weights.
+    operations_per_byte: float = 570  # What the cores get done in the time that memory delivers one byte.
 
 
 FITTED = Constants()
@@ -106,6 +108,9 @@ class Device:
         return self.hbm_bytes_per_s * (1 if self.calibrated else HBM_ATTAINED_OF_SPEC) * self.parallel_gpus
 
 
+Setup = tuple[Step, Device]
+
+
 class StepCost(NamedTuple):
     hbm_s: float
     dram_s: float
@@ -124,7 +129,7 @@ def step_cost(step: Step, device: Device, constants: Constants = FITTED) -> Step
     hbm_bytes = weights * (1 - device.cpu_share) + step.kv_bytes * constants.kv_slowdown
     dram_rate = (device.dram_bytes_per_s or ASSUMED_DRAM_BYTES_PER_S) * _DRAM_ATTAINED
     layer_s = constants.layer_s + constants.all_reduce_s * math.log2(device.parallel_gpus)
-    arithmetic_s = 2 * step.active_weights / (rate * _OPERATIONS_PER_BYTE * clock)
+    arithmetic_s = 2 * step.active_weights / (rate * constants.operations_per_byte * clock)
     return StepCost(
         hbm_s=hbm_bytes / rate * _starved_by_clock(clock) / _starved_by_clock(1),
         dram_s=weights * device.cpu_share / dram_rate,
@@ -137,37 +142,47 @@ def step_cost(step: Step, device: Device, constants: Constants = FITTED) -> Step
 def expected_step_s(step: Step, device: Device, constants: Constants = FITTED) -> Estimate:
     """For a set-up that nobody has measured."""
     cost = step_cost(step, device, constants)
-    errors = (share * spread for share, spread in zip(_shares(cost), _spreads(step, device), strict=True))
-    return _with_range(cost.total_s, math.hypot(*errors))
+    faster, slower = (
+        math.hypot(*map(operator.mul, _shares(cost), _spreads(step, device, slower=slower)))
+        for slower in (False, True)
+    )
+    return Estimate(cost.total_s, cost.total_s / _range_factor(faster), cost.total_s * _range_factor(slower))
 
 
 def observed_cost(observed_s: float, step: Step, device: Device, constants: Constants = FITTED) -> StepCost:
     """The likeliest terms of a step that took `observed_s`. They sum to it."""
     cost = step_cost(step, device, constants)
-    return _scaled(cost, _corrections(observed_s, cost, _spreads(step, device)))
+    return _scaled(cost, _corrections(observed_s, cost, (step, device)))
 
 
-def changed_step_s(
-    observed_s: float,
-    before: tuple[Step, Device],
-    after: tuple[Step, Device],
-    constants: Constants = FITTED,
-) -> Estimate:
+def changed_step_s(observed_s: float, before: Setup, after: Setup, constants: Constants = FITTED) -> Estimate:
     """The step after a change, given that it took `observed_s` before. No change gives `observed_s`."""
     old, new = step_cost(*before, constants), step_cost(*after, constants)
     if not (observed_s > 0 and old.total_s and new.total_s):
         return Estimate(observed_s, observed_s, observed_s)
-    spreads = _spreads(*before)
-    corrections = _corrections(observed_s, old, spreads)
+    surprise = abs(math.log(observed_s / old.total_s))
+    corrections = _corrections(observed_s, old, before)
     old, new = _scaled(old, corrections), _scaled(new, corrections)
 
     # Each term may be wrong by a factor. That cancels, except so far as the term's share of the step changes.
-    errors = [
-        (share_after - share_before) * spread
-        for share_before, share_after, spread in zip(_shares(old), _shares(new), spreads, strict=True)
-    ]
-    change = math.log(new.total_s / observed_s)
-    return _with_range(new.total_s, math.hypot(*errors, _CHANGE_SPREAD * change))
+    moved = map(operator.sub, _shares(new), _shares(old))
+    of_terms = math.hypot(*map(operator.mul, moved, _spreads(*after, slower=True)))
+    of_attention = _ATTENTION_SPREAD * _added_context_s(before[0], *after) / max(new.total_s, observed_s)
+    of_kernels = _OTHER_KERNELS_SPREAD * _extent(new.total_s / observed_s, after[1].gpus / before[1].gpus)
+    of_card = _OTHER_CARD_SPREAD * _extent(after[1].hbm_bytes_per_s / before[1].hbm_bytes_per_s)
+    # The further the observed step was from the model, the less the model knows about this set-up.
+    factor = _range_factor(math.hypot(of_terms, of_attention, of_kernels, of_card) * (1 + min(surprise, 1)))
+    return Estimate(new.total_s, new.total_s / factor, new.total_s * factor)
+
+
+def _extent(*ratios: float) -> float:
+    """0 where nothing changes, and near 1 once anything changes by a fifth."""
+    return math.tanh(math.hypot(*map(math.log, ratios)) / 0.1)
+
+
+def _added_context_s(before: Step, after: Step, device: Device) -> float:
+    added_bytes = after.facts.kv_bytes(after.context_tokens) - after.facts.kv_bytes(before.context_tokens)
+    return added_bytes * after.batch / device.attained_bytes_per_s
 
 
 def _starved_by_clock(clock_share: float) -> float:
@@ -175,22 +190,26 @@ def _starved_by_clock(clock_share: float) -> float:
     return math.pow(1 + (_CLOCK_THAT_FILLS_MEMORY / clock_share) ** 4, 0.25)
 
 
-def _spreads(step: Step, device: Device) -> StepCost:
-    """How far each term differs between engines and machines: the deviation of its logarithm."""
+def _spreads(step: Step, device: Device, *, slower: bool) -> StepCost:
+    """How far each term differs between engines and machines: the deviation of its logarithm.
+
+    Kernels can fall far short of the memory's rate but cannot exceed it. So a step that is slower than
+    expected has mostly lost time on its bytes, and one that is faster has a lower fixed cost.
+    """
     return StepCost(
-        hbm_s=0.15,
+        hbm_s=0.35 if slower else 0.05,
         dram_s=0.3 if device.dram_bytes_per_s else 0.6,
         pcie_s=0.2 if device.pcie_bytes_per_s else 0.7,
-        fixed_s=0.5 if step.facts.layers else 0.6,
+        fixed_s=(0.3 if slower else 0.55) + (0 if step.facts.layers else 0.05),
         batch_s=0.7,
     )
 
 
-def _corrections(observed_s: float, cost: StepCost, spreads: StepCost) -> list[float]:
+def _corrections(observed_s: float, cost: StepCost, setup: Setup) -> list[float]:
     """A factor for each term, so that they sum to what was observed. Large, uncertain terms move most."""
     if not (observed_s > 0 and cost.total_s):
         return [0.0] * len(cost)
-    shares = _shares(cost)
+    shares, spreads = _shares(cost), _spreads(*setup, slower=observed_s > cost.total_s)
     slopes = [share * spread**2 for share, spread in zip(shares, spreads, strict=True)]
     target = math.log(observed_s / cost.total_s)
     # Newton's method on a convex function. It starts at or above the root, and so falls towards it.
@@ -212,6 +231,5 @@ def _shares(cost: StepCost) -> list[float]:
     return [seconds / total_s for seconds in cost]
 
 
-def _with_range(seconds: float, spread: float) -> Estimate:
-    factor = math.exp(_RANGE_DEVIATIONS * spread)
-    return Estimate(seconds, seconds / factor, seconds * factor)
+def _range_factor(spread: float) -> float:
+    return math.exp(_RANGE_DEVIATIONS * spread)

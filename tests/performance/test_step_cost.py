@@ -47,7 +47,8 @@ def test_a_published_speed_lies_in_the_expected_range(facts, tokens_per_s):
 
 def test_fewer_bits_gain_even_on_a_card_that_was_far_from_its_specification():
     estimate = changed_step_s(1 / 53.2, (Step(LLAMA_F16, 512), A100), (Step(LLAMA_Q4, 512), A100))
-    assert 1.5 < 1 / 53.2 / estimate.expected < 15_012 / 4_622
+    assert 1 / estimate.expected == pytest.approx(133.4, rel=0.15)
+    assert estimate.low < 1 / 133.4 < estimate.high
 
 
 def test_a_batch_reads_more_experts_but_never_more_than_there_are():
@@ -117,3 +118,8 @@ def test_a_small_change_in_any_input_makes_a_small_change_in_the_estimate():
         estimate = changed_step_s(observed_s, (step, device), after)
         assert estimate.low <= estimate.expected <= estimate.high
         assert changed_step_s(observed_s * 1.0001, nudged, after) == pytest.approx((*estimate,), rel=0.01)
+
+
+def test_no_expected_range_reaches_beyond_the_specification():
+    for size_bytes in (1e8, 1e10, 1e12):
+        assert expected_step_s(Step(ModelFacts(size_bytes, layers=32), 0), L4).low > size_bytes / 300e9

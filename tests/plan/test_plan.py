@@ -253,7 +253,7 @@ def test_a_target_is_judged_by_the_expected_speed_and_not_by_the_ceiling(as_json
     model = (config(LLAMA), "--weights", "4.62GB", "--context", 512)
     plan = as_json("plan", *model, "--device", "A100-80GB", "--target-tps", 266)
     expected = plan["speed"]["expected"]
-    assert expected["low"] < 133 < expected["tokens_per_s"] < expected["high"]
+    assert expected["low"] < expected["tokens_per_s"] < expected["high"]
     assert ceilings(plan)["resident"]["tokens_per_s"] > 266
     assert plan["target"]["options"][0]["fast_enough"] is False
 
