@@ -58,6 +58,7 @@ class Settings:
     monitors: tuple[MonitorAddress, ...] = ()
     monitor_token: str | None = field(default=None, repr=False)
     engine_keys: EngineKeys = field(default_factory=EngineKeys)
+    engine_urls: tuple[tuple[Origin, str], ...] = ()  # What the app calls, and an engine behind it.
     traces: OtlpTarget | None = None
     metrics: OtlpTarget | None = None
 
@@ -90,6 +91,7 @@ def resolve(
         monitors=tuple(map(_monitor, _entries("MESHTRACE_MONITOR_URL", env))),
         monitor_token=monitor_token(env),
         engine_keys=engine_keys(env),
+        engine_urls=tuple(map(_engine_url, _entries("MESHTRACE_ENGINE_URL", env))),
         traces=_otlp("TRACES", "OTEL_BSP_SCHEDULE_DELAY", 5_000, env),
         metrics=_otlp("METRICS", "OTEL_METRIC_EXPORT_INTERVAL", 60_000, env),
     )
@@ -131,6 +133,16 @@ def http_url(setting: str, url: str) -> str:
 
 def _entries(setting: str, env: Mapping[str, str]) -> list[str]:
     return env.get(setting, "").replace(",", " ").split()
+
+
+def _engine_url(entry: str) -> tuple[Origin, str]:
+    setting = "MESHTRACE_ENGINE_URL"
+    called, _, behind = entry.partition("=")
+    if not behind:
+        raise SettingError(
+            setting, "the URL called and its engine's, as in http://proxy=http://127.0.0.1:8000"
+        )
+    return origin(http_url(setting, called)), http_url(setting, behind)
 
 
 def _monitor(entry: str) -> MonitorAddress:

@@ -23,7 +23,6 @@ from urllib.parse import urlsplit
 
 from meshtrace.bench import streams
 from meshtrace.discovery import ports
-from meshtrace.engines import PROGRAMS
 from meshtrace.engines.metadata import fetch
 from meshtrace.errors import InputError
 from meshtrace.json_fields import Json, child, children, count, name, parse
@@ -156,7 +155,7 @@ class Engine(Target):
             if name(entry, "name") == self._model and (digest := name(entry, "digest")):
                 return f"sha256:{digest}"
         path = self._get("/props").get("model_path")
-        listener = ports.find(PROGRAMS, addresses, self._parts.port or 80) if self.is_local and path else None
+        listener = ports.find(addresses, self._parts.port or 80) if self.is_local and path else None
         with contextlib.suppress(OSError):
             if listener and isinstance(path, str):
                 with listener.resolve(path).open("rb") as file:

@@ -15,7 +15,6 @@ from rich.table import Table
 from meshtrace import settings, units
 from meshtrace.cli import terminal
 from meshtrace.discovery import monitor_client, ports
-from meshtrace.engines import PROGRAMS
 from meshtrace.engines.metadata import Metadata
 from meshtrace.export import otlp
 from meshtrace.hardware import calibration, host_sources
@@ -44,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(_: argparse.Namespace) -> int:
     logging.disable(logging.CRITICAL)  # Each problem gets a row instead.
     configured = settings.resolve()
-    found = ports.all_listeners(PROGRAMS)
+    found = ports.main_ports(ports.engine_ports())
     processes = ProcessSource()
     for listener in found:
         processes.watch(listener.url, listener.pid)
@@ -145,8 +144,8 @@ def _engines(found: list[ports.EnginePort], sample: Sample) -> Iterator[Check]:
         remedy = "for one on another host or in a container, run `meshtrace monitor` beside it"
         yield Check("Local", "absent", "no Ollama, llama-server or vLLM listens here", remedy)
     for listener in found:
-        engine, metadata = PROGRAMS[listener.program], Metadata(listener.url, listener.resolve)
-        yield Check(listener.program, "ok", f"{listener.url}, process {listener.pid}")
+        engine, metadata = listener.engine, Metadata(listener.url, listener.resolve)
+        yield Check(engine.title, "ok", f"{listener.url}, process {listener.pid}")
         process = sample.processes.get(listener.url)
         if process is None or process.run_queue_s is None:
             remedy = "run on Linux, with /proc mounted without hidepid"

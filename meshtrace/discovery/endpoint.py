@@ -1,28 +1,44 @@
-"""One endpoint that the app calls: whose hardware is behind it, and what its models are."""
+"""One endpoint that the app calls: which engine is behind it, on whose hardware, and what its models are."""
 
 from __future__ import annotations
 
 import ipaddress
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from time import monotonic_ns
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-import psutil
-
 from meshtrace.discovery import ports
-from meshtrace.discovery.load_reader import Activity, LoadReader, LoadReaders
+from meshtrace.discovery.attribution import Attribution
+from meshtrace.discovery.load_reader import Activity
+from meshtrace.discovery.local_host import LocalHost
 from meshtrace.discovery.monitor_client import MonitorClient
-from meshtrace.discovery.snapshot import MonitoredEngine
-from meshtrace.engines import PROGRAMS, UNKNOWN, look_up, named
+from meshtrace.discovery.snapshot import SeenEngine
+from meshtrace.engines import UNKNOWN, look_up, named
 from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
-from meshtrace.hardware.host.processes import ProcessSource
 from meshtrace.records.model import ModelFacts
+from meshtrace.records.timeline import Interval
+from meshtrace.settings import Settings, origin
 from meshtrace.units import NS_PER_S
 
 _TRUSTED_NS = 30 * NS_PER_S  # Another app may have moved a model since, or the engine may have restarted.
+_FIRST_SCAN_GAP_NS = NS_PER_S // 5
+_WORK_SHOWS_NS = 3 * NS_PER_S // 5  # In the samples, after a call has begun.
+_SCAN_COST_MULTIPLE = 30  # So that scans take at most 3% of a core.
 _MOST_MODELS = 64
+_MOST_CALLS = 4096
+_SERVED = ("context_tokens", "gpu_share", "slots", "cache_block_tokens")  # What no model file says.
+
+Host = LocalHost | MonitorClient
+
+
+class Server(NamedTuple):
+    """The engine's process that served a call."""
+
+    host: Host
+    engine: SeenEngine
 
 
 def may_have_metrics(engine: Engine) -> bool:
@@ -32,73 +48,139 @@ def may_have_metrics(engine: Engine) -> bool:
 class Endpoint:
     def __init__(
         self,
-        endpoint: str,
-        processes: ProcessSource,
+        url: str,
+        settings: Settings,
+        local: LocalHost,
         monitors: Sequence[MonitorClient],
-        loads: LoadReaders | None,
-        activity: Callable[[], Activity],
-        api_key: str | None,
+        clock: Callable[[], int] = monotonic_ns,
     ) -> None:
-        self._loads, self._activity, self._api_key = loads, activity, api_key
-        self.listener: ports.EnginePort | None = None  # The engine, where it runs on this host.
+        self.url = url
+        self.port = urlsplit(url).port or 0
+        self.metadata = Metadata(url, api_key=settings.engine_keys.for_url(url))
         self.monitor: MonitorClient | None = None
-        self._endpoint = endpoint
-        self.may_have_metrics = False
-        self._port = urlsplit(endpoint).port or 0
-        self._processes = processes
+        self.is_here = False
+        self.is_public = True
+        self.may_have_metrics = False  # It is known to serve a model, and not by an engine that has no page.
+        self.latest_facts: dict[str, ModelFacts] = {}  # By model.
+        self._local = local
         self._monitors = monitors
-        self._metadata = Metadata(endpoint, api_key=api_key)
+        self._clock = clock
+        self._stated_ports = [
+            origin(behind)[2] for called, behind in settings.engine_urls if called == origin(url)
+        ]
         self._addresses: set[str] = set()
-        self._public = True
-        self._located_ns = monotonic_ns()
-        self._asked_ns: dict[str, int] = {}
-        self._facts: dict[str, ModelFacts | None] = {}
-        self._engine = UNKNOWN
+        self._listening_key: str | None = None  # Of the engine of this host that itself listens on the port.
+        self._is_relayed = False
+        self._attributions: dict[Host, Attribution] = {}
+        self._servers: dict[Interval, Server | None] = {}
+        self._located_ns = self._scanned_ns = clock()
+        self._scan_gap_ns = _FIRST_SCAN_GAP_NS
+        self._family: tuple[int, ...] = ()
+        self._asked_ns: dict[tuple[str, str], int] = {}  # These two are by an engine's key and a model.
+        self._facts: dict[tuple[str, str], ModelFacts | None] = {}
+        self._replied_as = UNKNOWN
 
-    @property
-    def monitored(self) -> MonitoredEngine | None:
-        return self.monitor.engine_at(self._addresses, self._port, self._engine) if self.monitor else None
-
-    @property
-    def engine(self) -> Engine:
-        if self.listener:
-            return PROGRAMS[self.listener.program]
-        return named(monitored.engine) if (monitored := self.monitored) else self._engine
+    # Where it is
 
     def needs_locating(self) -> bool:
-        if self.listener:
-            return not psutil.pid_exists(self.listener.pid)
-        return monotonic_ns() - self._located_ns > _TRUSTED_NS
+        if any(self._local.has_ended(one.key) for one in self.local_engines()):
+            return True
+        return not self._listening_key and self._clock() - self._located_ns > _TRUSTED_NS
 
     def locate(self) -> None:
-        self._located_ns = monotonic_ns()
-        addresses = self._addresses = ports.addresses_of(urlsplit(self._endpoint).hostname or "")
-        self._public = not addresses or any(ipaddress.ip_address(address).is_global for address in addresses)
-        self.monitor = next((one for one in self._monitors if one.serves(self._endpoint, addresses)), None)
-        here = ports.is_this_host(addresses)
-        previous, self.listener = (
-            self.listener,
-            ports.find(PROGRAMS, addresses, self._port) if here else None,
-        )
-        if self.listener:
-            self._processes.watch(self._endpoint, self.listener.pid)
-            self.may_have_metrics = True
-        if self.listener != previous:
-            self._metadata = (
-                self.listener.metadata(self._endpoint, self._api_key)
-                if self.listener
-                else Metadata(self._endpoint, api_key=self._api_key)
-            )
-            self._asked_ns = {}
-        if self._loads:
-            if not may_have_metrics(self.engine) or (self._public and not here):
-                self._loads.remove(self._endpoint)
-            elif self.listener != previous or not self._loads.get(self._endpoint):
-                self._loads.add(self._endpoint, LoadReader(self._metadata, self._activity))
+        self._located_ns = self._clock()
+        addresses = self._addresses = ports.addresses_of(urlsplit(self.url).hostname or "")
+        self.is_here = ports.is_this_host(addresses)
+        public = not addresses or any(ipaddress.ip_address(address).is_global for address in addresses)
+        self.is_public = public and not self.is_here
+        self.monitor = next((one for one in self._monitors if one.serves(self.url, addresses)), None)
+        if self._may_be_local:
+            self.scan()
 
-    def claim_lookup(self, model: str, loaded_ns: int) -> bool:
+    def needs_scan(self, activity: Activity) -> bool:
+        """While a call is in flight, and the engines that are known do not account for it."""
+        if not (activity.in_flight and self._may_be_local):
+            return False
+        local, known = self._local, {one.key for one in self.local_engines()}
+        if any(map(local.has_ended, known)):
+            self._scan_gap_ns = 0
+        elif self._listening_key:
+            if not self._has_unknown_children(self._listening_key, known):
+                return False
+        elif known:
+            working = {one.key for one in local.engines if local.is_working(one.key)}
+            if working and working <= known:
+                self._scan_gap_ns = _FIRST_SCAN_GAP_NS
+                return False
+            if not working and self._clock() - activity.since_ns < _WORK_SHOWS_NS:
+                return False
+        gap_ns = max(self._scan_gap_ns, _SCAN_COST_MULTIPLE * local.scan_cost_ns)
+        return self._clock() - self._scanned_ns >= gap_ns
+
+    def scan(self) -> None:
+        """Each scan that finds nothing new doubles the wait for the next."""
+        local, was_relayed = self._local, self._is_relayed
+        changed = local.scan(relays=was_relayed)
+        self._listening_key = local.key_at(self._addresses, self.port) if self.is_here else None
+        self._is_relayed = self._listening_key is None and not self._stated_ports
+        if self._is_relayed and not was_relayed and local.engines:
+            local.scan(relays=True)
+        local.watch([one.key for one in (self.local_engines() if self._listening_key else local.engines)])
+        self._scanned_ns = self._clock()
+        self._scan_gap_ns = min(max(0 if changed else 2 * self._scan_gap_ns, _FIRST_SCAN_GAP_NS), _TRUSTED_NS)
+
+    def local_engines(self) -> list[SeenEngine]:
+        """The running engines of this host that are known to be behind it."""
+        if not self._may_be_local:
+            return []
+        running = [one for one in self._local.engines if not one.ended]
+        listening = [one for one in running if one.key == self._listening_key]
+        return listening + self._attribution(self._local).behind(self._others(running, listening))
+
+    def local_metadata(self, key: str) -> Metadata | None:
+        return self._local.metadata(key, self.url if key == self._listening_key else "")
+
+    @property
+    def has_replicas(self) -> bool:
+        hosts = self._hosts()
+        return any(len(self._attribution(host).behind(host.engines)) > 1 for host in hosts)
+
+    # Who served a call
+
+    def server_of(self, call: Interval, called_directly: Iterable[str] = ()) -> Server | None:
+        """`called_directly` has the keys of engines whose work the app's other calls explain."""
+        if call not in self._servers:
+            if len(self._servers) >= _MOST_CALLS:
+                del self._servers[next(iter(self._servers))]
+            relayed = [host for host in self._hosts() if not self._listening(host)]
+            explained = set(called_directly) if relayed else set()
+            for host in relayed:
+                engines = [one for one in host.engines if one.key not in explained]
+                self._attribution(host).learn(call, engines)
+        # Not final while it is None: the engine may be found before the call's request ends.
+        self._servers[call] = self._servers.get(call) or self._find_server(call)
+        return self._servers[call]
+
+    def listening_keys(self) -> list[str]:
+        return [found.key for host in self._hosts() if (found := self._listening(host))]
+
+    def engine(self, server: Server | None) -> Engine:
+        if server:
+            return named(server.engine.engine)
+        for host in self._hosts():
+            listening = self._listening(host)
+            behind = [listening] if listening else self._attribution(host).behind(host.engines)
+            if len(names := {one.engine for one in behind}) == 1:
+                return named(names.pop())
+        return self._replied_as
+
+    # Its models
+
+    def claim_lookup(self, server: Server | None, model: str, loaded_ns: int) -> bool:
         """Whether the model's facts are stale. A load may have placed it anew."""
-        asked_ns, now_ns = self._asked_ns.get(model), monotonic_ns()
+        wanted = _key(server), model
+        asked_ns, now_ns = self._asked_ns.get(wanted), self._clock()
+        loaded_ns = max(loaded_ns, (server and server.engine.started_ns) or 0)
         if asked_ns is None and len(self._asked_ns) >= _MOST_MODELS:
             oldest = min(self._asked_ns, key=self._asked_ns.__getitem__)
             if now_ns - self._asked_ns[oldest] < _TRUSTED_NS:
@@ -107,17 +189,93 @@ class Endpoint:
             self._facts.pop(oldest, None)
         elif asked_ns is not None and loaded_ns < asked_ns and now_ns - asked_ns < _TRUSTED_NS:
             return False
-        self._asked_ns[model] = now_ns
+        self._asked_ns[wanted] = now_ns
         return True
 
-    def look_up(self, engine_name: str, model: str) -> None:
-        engine = self._engine = PROGRAMS[self.listener.program] if self.listener else named(engine_name)
-        if engine is not UNKNOWN or self.monitor or not self._public:  # A hosted API is asked nothing.
-            self._facts[model] = look_up(engine, self._metadata, model)
+    def look_up(self, server: Server | None, engine_name: str, model: str) -> None:
+        if named(engine_name) is not UNKNOWN:
+            self._replied_as = named(engine_name)
+        engine = named(server.engine.engine) if server else UNKNOWN
+        engine = named(engine_name) if engine is UNKNOWN else engine
+        key = _key(server)
+        if server and server.host is self._local:
+            if metadata := self.local_metadata(key):
+                self._facts[key, model] = _ask(engine, metadata, model, relayed=key != self._listening_key)
+        elif engine is not UNKNOWN or self.monitor or not self.is_public:  # A hosted API is asked nothing.
+            self._facts[key, model] = look_up(engine, self.metadata, model)
 
-    def facts(self, model: str) -> ModelFacts | None:
-        asked, monitored = self._facts.get(model), self.monitored
-        in_file = monitored.facts if monitored else None
+    def facts(self, server: Server | None, model: str) -> ModelFacts | None:
+        found = self._merged_facts(server, model)
+        if found and (model in self.latest_facts or len(self.latest_facts) < _MOST_MODELS):
+            self.latest_facts[model] = found
+        return found
+
+    def _merged_facts(self, server: Server | None, model: str) -> ModelFacts | None:
+        asked, in_file = self._facts.get((_key(server), model)), server.engine.facts if server else None
+        if in_file and (asked is None or self.has_replicas):  # Any replica may have answered the app.
+            return in_file
         if asked is None or in_file is None or asked.step_bytes:
-            return asked or in_file
-        return replace(asked, step_bytes=in_file.step_bytes, stored_bytes=in_file.stored_bytes, kv=in_file.kv)
+            return asked
+        return replace(
+            in_file, **{name: told for name in _SERVED if (told := getattr(asked, name)) is not None}
+        )
+
+    @property
+    def _may_be_local(self) -> bool:
+        return self.is_here or bool(self._stated_ports)
+
+    def _hosts(self) -> list[Host]:
+        hosts: list[Host] = [self.monitor] if self.monitor else []
+        return [*hosts, self._local] if self._may_be_local else hosts
+
+    def _attribution(self, host: Host) -> Attribution:
+        if host not in self._attributions:
+            self._attributions[host] = Attribution(self.port, self._stated_ports, host.samples)
+        return self._attributions[host]
+
+    def _listening(self, host: Host) -> SeenEngine | None:
+        if isinstance(host, MonitorClient):
+            return (
+                None if self._stated_ports else host.engine_at(self._addresses, self.port, self._replied_as)
+            )
+        return next((one for one in host.engines if one.key == self._listening_key), None)
+
+    @staticmethod
+    def _others(
+        engines: Collection[SeenEngine], listening: Collection[SeenEngine | None]
+    ) -> list[SeenEngine]:
+        return [one for one in engines if one not in listening]
+
+    def _find_server(self, call: Interval) -> Server | None:
+        for host in self._hosts():
+            listening = self._listening(host)
+            # A router listens, and one of its children serves.
+            found = (
+                self._attribution(host).server_of(call, self._others(host.engines, [listening])) or listening
+            )
+            if found:
+                return Server(host, found)
+        return None
+
+    def _has_unknown_children(self, key: str, known: Collection[str]) -> bool:
+        """The engine that listens may be a router, which has started another for a model."""
+        if self.engine(None).loads_in_a_child:
+            return False
+        latest = self._local.sampler.history.latest
+        process = latest.processes.get(key) if latest else None
+        family = process.pids if process else ()
+        if family != self._family:
+            self._family, self._scan_gap_ns = family, 0
+        return not set(family) <= set(map(self._local.pid_of, known))
+
+
+def _key(server: Server | None) -> str:
+    return server.engine.key if server else ""
+
+
+def _ask(engine: Engine, metadata: Metadata, model: str, *, relayed: bool) -> ModelFacts | None:
+    facts = look_up(engine, metadata, model)
+    if relayed and not (facts and facts.step_bytes):  # A gateway has names of its own for the models.
+        served = engine.served_models(metadata)
+        facts = (len(served) == 1 and look_up(engine, metadata, served[0])) or facts
+    return facts

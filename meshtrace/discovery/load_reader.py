@@ -14,7 +14,7 @@ from meshtrace.discovery.engine_load import has_restarted, parse_load
 from meshtrace.engines.metadata import Metadata
 from meshtrace.hardware.history import MOST_SAMPLES
 from meshtrace.hardware.source import Fields, Source
-from meshtrace.records.hardware import EngineLoad
+from meshtrace.records.hardware import LOAD_GAUGES, EngineLoad
 from meshtrace.units import NS_PER_S
 
 PERIOD_NS = NS_PER_S // 2
@@ -31,6 +31,7 @@ _LONGEST_PAUSE_NS = 600 * NS_PER_S
 class Activity(NamedTuple):
     in_flight: bool = False
     last_end_ns: int = 0
+    since_ns: int = 0  # When the oldest call in flight began.
 
 
 class _Reading(NamedTuple):
@@ -67,7 +68,10 @@ class LoadReader:
         self._stopped = False
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="meshtrace-engine-metrics", daemon=True).start()
+        try:
+            threading.Thread(target=self._run, name="meshtrace-engine-metrics", daemon=True).start()
+        except RuntimeError:  # The interpreter is exiting.
+            self._stopped = True
 
     def stop(self) -> None:
         self._stopped = True
@@ -86,7 +90,7 @@ class LoadReader:
             if self._clock() - last.answered_ns <= _FRESH_NS:
                 return last.load
             if self._waiting and self._asked_ns - last.answered_ns <= _FRESH_NS:
-                return replace(last.load, running=None, waiting=None, kv_used_share=None)
+                return replace(last.load, **dict.fromkeys(LOAD_GAUGES))
             return None
 
     def around(self, start_ns: int, end_ns: int) -> tuple[EngineLoad, EngineLoad] | None:

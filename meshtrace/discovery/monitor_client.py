@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from time import monotonic_ns
 from urllib.parse import urlsplit
 
@@ -12,12 +13,13 @@ from meshtrace.engines import UNKNOWN, named
 from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import fetch
 from meshtrace.hardware.history import History
-from meshtrace.records.hardware import Readings
+from meshtrace.records.hardware import Ceilings, Readings, Sample
 from meshtrace.settings import MonitorAddress
 from meshtrace.units import NS_PER_S
 
 _RETRY_NS = 5 * NS_PER_S
 _LEAD_S = 3  # A rate needs a sample from before the request too.
+_MOST_ENDED = 16
 
 
 def ask(url: str, token: str | None, back_s: float, after: str = "") -> tuple[snapshot.MonitorSnapshot, int]:
@@ -39,6 +41,7 @@ def ask(url: str, token: str | None, back_s: float, after: str = "") -> tuple[sn
 
 class MonitorClient:
     def __init__(self, address: MonitorAddress, token: str | None) -> None:
+        self.engines: tuple[snapshot.SeenEngine, ...] = ()
         self._address = address
         self._token = token
         self._history = History()
@@ -53,10 +56,9 @@ class MonitorClient:
             return named.hostname == called.hostname and named.port in (None, called.port)
         return not ports.addresses_of(urlsplit(self._address.url).hostname or "").isdisjoint(addresses)
 
-    def engine_at(
-        self, addresses: Collection[str], port: int, kind: Engine
-    ) -> snapshot.MonitoredEngine | None:
-        engines = self._snapshot.engines if self._snapshot else ()
+    def engine_at(self, addresses: Collection[str], port: int, kind: Engine) -> snapshot.SeenEngine | None:
+        """The one that itself listens on the port."""
+        engines = [engine for engine in self.engines if not engine.ended]
         matches = [engine for engine in engines if engine.port == port]
         matches = [engine for engine in matches if urlsplit(engine.key).hostname in addresses] or matches
         if not matches and self._address.engine_url:  # The app's port may be a container's published one.
@@ -81,8 +83,15 @@ class MonitorClient:
             self._history.add(snapshot.shifted(sample, offset_ns))
             self._after = f"{latest.run_id}.{sample.at_ns}"
         self._snapshot = latest
+        running = [
+            replace(one, started_ns=one.started_ns and one.started_ns + offset_ns) for one in latest.engines
+        ]
+        gone = {one.key: one for one in self.engines if all(one.key != other.key for other in running)}
+        self.engines = (*[replace(one, ended=True) for one in gone.values()][-_MOST_ENDED:], *running)
 
-    def readings(self, engine_key: str, start_ns: int, end_ns: int) -> Readings | None:
-        if self._snapshot is None:
-            return None
-        return Readings(self._history.covering(start_ns, end_ns), self._snapshot.ceilings, engine_key)
+    def samples(self, start_ns: int, end_ns: int) -> tuple[Sample, ...]:
+        return self._history.covering(start_ns, end_ns)
+
+    def readings(self, key: str, start_ns: int, end_ns: int) -> Readings:
+        ceilings = self._snapshot.ceilings if self._snapshot else Ceilings()
+        return Readings(self.samples(start_ns, end_ns), ceilings, key)

@@ -6,39 +6,49 @@ import ipaddress
 import os
 import re
 import socket
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
+from meshtrace.engines import of_command
+from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
 from meshtrace.hardware.source import read_text
 
 _LISTEN = "0A"
-_ANY = ("0.0.0.0", "::")
+ANY_ADDRESS = ("0.0.0.0", "::")
+
+Commands = Mapping[int, tuple[str, ...]]  # By process id.
 
 
 @dataclass(frozen=True)
 class EnginePort:
-    program: str
+    engine: Engine
     pid: int
     address: str
     port: int
     folder: Path
     command: tuple[str, ...] = field(default=(), repr=False)
+    in_container: bool = False
+    router_pid: int | None = None  # Its parent, where that is an engine that starts one for each model.
 
     @property
     def url(self) -> str:
         host = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}.get(self.address, self.address)
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
 
-    def metadata(self, url: str, api_key: str | None, variables: Collection[str] = ()) -> Metadata:
+    def metadata(self, url: str, api_key: str | None) -> Metadata:
         try:
             environment = psutil.Process(self.pid).environ()
         except (psutil.Error, OSError):
             environment = {}
-        wanted = {name: environment[name] for name in ("OMP_NUM_THREADS", *variables) if name in environment}
+        wanted = {
+            name: environment[name]
+            for name in ("OMP_NUM_THREADS", *self.engine.variables)
+            if name in environment
+        }
         return Metadata(url, self.resolve, self.command, api_key, wanted)
 
     def resolve(self, path: str) -> Path:
@@ -59,49 +69,70 @@ def is_this_host(addresses: Collection[str]) -> bool:
     parsed = [ipaddress.ip_address(address) for address in addresses]
     if any(address.is_loopback or address.is_unspecified for address in parsed):
         return True
+    return not own_addresses().isdisjoint(addresses)
+
+
+def own_addresses() -> set[str]:
     try:
-        own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+        return {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
     except OSError:
-        return False
-    return not own.isdisjoint(addresses)
+        return set()
 
 
-def find(programs: Collection[str], addresses: Collection[str], port: int) -> EnginePort | None:
-    for listener in all_listeners(programs):
-        bound = {listener.address, *addresses}
-        reached = listener.address in addresses or not bound.isdisjoint(_ANY)
-        if listener.port == port and reached:
-            return listener
+def find(
+    addresses: Collection[str], port: int, among: Iterable[EnginePort] | None = None
+) -> EnginePort | None:
+    for one in engine_ports() if among is None else among:
+        reached = one.address in addresses or not {one.address, *addresses}.isdisjoint(ANY_ADDRESS)
+        if one.port == port and reached:
+            return one
     return None
 
 
-def all_listeners(programs: Collection[str], *, in_containers: bool = False) -> list[EnginePort]:
-    """The listening sockets of the outermost process of each engine; by default, in our network namespace."""
-    engines = dict(_engine_processes(programs))
-    listeners = []
-    for process, program in engines.items():
-        try:
-            if process.parent() not in engines:  # Ollama's runner listens too.
-                folder, command = _folder(process), tuple(process.cmdline())
-                sockets = _sockets(process) or (_sockets_in_container(process) if in_containers else [])
-                listeners += [EnginePort(program, process.pid, *bound, folder, command) for bound in sockets]
-        except psutil.Error:
-            continue
-    return listeners
-
-
-def _engine_processes(programs: Collection[str]) -> Iterator[tuple[psutil.Process, str]]:
+def commands() -> Commands:
+    found = {}
     for pid in psutil.pids():  # Not process_iter: its cache is shared with the app.
         try:
             process = psutil.Process(pid)
-            command = process.cmdline()[:3] or [process.name()]
+            found[pid] = tuple(process.cmdline() or [process.name()])
         except (psutil.Error, OSError):
             continue
-        # The program itself, or what an interpreter was told to run.
-        words = command if "python" in os.path.basename(command[0]).lower() else command[:1]
-        names = {os.path.basename(word).lower().partition(".")[0] for word in words}
-        if program := next((program for program in programs if program in names), None):
-            yield process, program
+    return found
+
+
+def engine_ports(known: Commands | None = None, *, in_containers: bool = False) -> list[EnginePort]:
+    """The sockets on which engines listen; by default, only in our network namespace."""
+    known = commands() if known is None else known
+    engines = {pid: engine for pid, command in known.items() if (engine := of_command(command))}
+    found = []
+    for pid, engine in engines.items():
+        try:
+            process = psutil.Process(pid)
+            parent = engines.get(parent_pid := process.ppid())
+            # An engine's runners and forked workers are parts of it. A router's children are engines.
+            if parent and (
+                parent is not engine or engine.loads_in_a_child or known[parent_pid] == known[pid]
+            ):
+                continue
+            here = _sockets(process)
+            router_pid = parent_pid if parent else None
+            for address, port in here or (_sockets_in_container(process) if in_containers else []):
+                found.append(
+                    EnginePort(engine, pid, address, port, _folder(process), known[pid], not here, router_pid)
+                )
+        except psutil.Error:
+            continue
+    return found
+
+
+def main_ports(sockets: Iterable[EnginePort]) -> list[EnginePort]:
+    """One for each process: the port on its command line, else its lowest. vLLM's workers use others."""
+
+    def rank(one: EnginePort) -> tuple[bool, int, bool]:
+        named = any(word.rpartition("=")[2] == str(one.port) for word in one.command)
+        return not named, one.port, ":" in one.address
+
+    return list({one.pid: one for one in sorted(sockets, key=rank, reverse=True)}.values())
 
 
 def _sockets(process: psutil.Process) -> list[tuple[str, int]]:
@@ -124,7 +155,9 @@ def _sockets_in_container(process: psutil.Process) -> list[tuple[str, int]]:
     """At the container's own address, which is how its host reaches it."""
     routes = read_text(f"/proc/{process.pid}/net/fib_trie") or ""
     own = [found for found in re.findall(r"(\S+)\s+/32 host LOCAL", routes) if not found.startswith("127.")]
-    reachable = ((own[0] if own and at in _ANY else at, port) for at, port in _sockets_by_owner(process))
+    reachable = (
+        (own[0] if own and at in ANY_ADDRESS else at, port) for at, port in _sockets_by_owner(process)
+    )
     return [(address, port) for address, port in reachable if address in own]
 
 

@@ -65,6 +65,11 @@ class Metadata:
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._remembered: dict[Hashable, ModelFacts] = {}
 
+    @property
+    def may_sleep(self) -> bool:
+        """llama-server can unload its model when idle. Asking for its metrics would load it again."""
+        return any(word.startswith("--sleep-idle") for word in self.command)
+
     def page(self, path: str, timeout_s: float = _TIMEOUT_S) -> str:
         """Raises OSError, with a reason fit to show."""
         return self._fetch(path, None, timeout_s).decode(errors="replace")

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import os
 import platform
-from dataclasses import asdict
 from datetime import datetime, timezone
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from meshtrace import faults
 from meshtrace.hardware.source import read_text
+from meshtrace.records import codec
 from meshtrace.records.hardware import Ceilings
 
 SCHEMA = 1
@@ -53,7 +51,12 @@ def path() -> Path:
 
 def save(ceilings: Ceilings) -> Path:
     measured_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    stored = {"schema": SCHEMA, "machine": machine(), "measured_at": measured_at, **asdict(ceilings)}
+    stored = {
+        "schema": SCHEMA,
+        "machine": machine(),
+        "measured_at": measured_at,
+        **codec.encode(ceilings, defaults=True),
+    }
     target = path()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_suffix(f".{os.getpid()}.tmp")
@@ -69,7 +72,7 @@ def load() -> Ceilings:
         stored = json.loads(source.read_bytes())
         if stored["schema"] != SCHEMA:
             raise ValueError(f"its schema is {stored['schema']!r}, and this version reads {SCHEMA}")
-        return from_json(stored) if stored["machine"] == machine() else Ceilings()
+        return check(codec.decode(Ceilings, stored)) if stored["machine"] == machine() else Ceilings()
     except FileNotFoundError:
         return Ceilings()
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -77,21 +80,13 @@ def load() -> Ceilings:
         raise CalibrationError(f"{source} is unusable ({reason}); run `meshtrace calibrate`") from error
 
 
-def from_json(stored: dict[str, Any]) -> Ceilings:
-    dram, cores, cache_bytes = (stored.get(key) for key in ("dram_bytes_per_s", "cores", "cache_bytes"))
-    return Ceilings(
-        dram_bytes_per_s=None if dram is None else _positive(dram),
-        cores=None if cores is None else round(_positive(cores)),
-        cache_bytes=None if cache_bytes is None else round(_positive(cache_bytes)),
-        hbm_bytes_per_s={uuid: _positive(rate) for uuid, rate in stored.get("hbm_bytes_per_s", {}).items()},
-        pcie_bytes_per_s={uuid: _positive(rate) for uuid, rate in stored.get("pcie_bytes_per_s", {}).items()},
-    )
-
-
-def _positive(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ValueError(f"{value!r} is not a positive number")
-    return value
+def check(ceilings: Ceilings) -> Ceilings:
+    """Raises ValueError."""
+    by_gpu = (*ceilings.hbm_bytes_per_s.values(), *ceilings.pcie_bytes_per_s.values())
+    for figure in (ceilings.dram_bytes_per_s, ceilings.cores, ceilings.cache_bytes, *by_gpu):
+        if figure is not None and figure <= 0:
+            raise ValueError(f"{figure} is not a positive number")
+    return ceilings
 
 
 class StoredCeilings:

@@ -107,7 +107,7 @@ def _from_ollama(name: str, url: str) -> Model:
 
 
 def _held_by_llama_server(path: Path) -> dict[str, Any] | None:
-    for listener in ports.all_listeners(["llama-server"]):
+    for listener in ports.engine_ports():
         props = Metadata(listener.url).get("/props")
         with contextlib.suppress(OSError, psutil.Error):
             if listener.resolve(str(props.get("model_path"))).samefile(path):

@@ -9,6 +9,7 @@ from typing import Literal
 from meshtrace.records.timeline import IN_PROCESS
 
 _LANE_BYTES_PER_S = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
+LOAD_GAUGES = ("running", "waiting", "kv_used_share")  # The fields of EngineLoad that are no totals.
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from tests.support.otlp_sink import OtlpSink
 
 @pytest.fixture(autouse=True)
 def no_engine_of_the_machine_s(monkeypatch, driver):
-    monkeypatch.setattr(ports, "all_listeners", lambda _: [])
+    monkeypatch.setattr(ports, "engine_ports", lambda *_, **__: [])
 
 
 def test_each_thing_missing_has_its_fix(command):

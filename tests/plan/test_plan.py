@@ -20,7 +20,7 @@ LLAMA = {
 
 @pytest.fixture(autouse=True)
 def no_engine_of_the_machine_s(monkeypatch, driver):
-    monkeypatch.setattr(ports, "all_listeners", lambda _: [])
+    monkeypatch.setattr(ports, "engine_ports", lambda *_, **__: [])
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def monitoring(engine, token=None):
 
 @pytest.fixture(autouse=True)
 def no_engine_of_the_machine_s(monkeypatch):
-    monkeypatch.setattr(ports, "all_listeners", lambda *_, **__: [])
+    monkeypatch.setattr(ports, "engine_ports", lambda *_, **__: [])
     monkeypatch.setattr("meshtrace.server.monitor._POLL_S", 0.02)
 
 
@@ -117,9 +117,9 @@ def test_a_monitor_speaks_only_for_its_own_host():
 def test_a_snapshot_survives_the_wire_and_gives_the_clocks_difference():
     gpu = GpuReading("GPU-a", process_bytes={7: None}, process_busy={7: 0.5}, throttle="thermal")
     sample = Sample(5, gpus=(gpu,), processes={"e": ProcessReading((7,), 1.5)}, loads={"e": EngineLoad(2)})
-    engines = [snapshot.MonitoredEngine("e", "vllm", 8000, ModelFacts(9))]
+    engines = [snapshot.SeenEngine("e", "vllm", 8000, ModelFacts(9))]
     decoded = snapshot.decode(snapshot.encode(snapshot.MonitorSnapshot(1, 0, "run", [sample], engines)))
-    assert (decoded.samples, decoded.engines) == ([sample], engines)
+    assert (decoded.samples, decoded.engines) == ((sample,), tuple(engines))
     assert (
         snapshot.MonitorSnapshot(9_010, 9_090, "run").clock_offset_ns(asked_ns=0, answered_ns=100) == -9_000
     )

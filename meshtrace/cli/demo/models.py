@@ -13,7 +13,7 @@ from meshtrace import settings
 from meshtrace.cli import terminal
 from meshtrace.cli.errors import CommandError
 from meshtrace.discovery import ports
-from meshtrace.engines import PROGRAMS, ollama
+from meshtrace.engines import ollama
 from meshtrace.engines.metadata import Metadata, fetch
 from meshtrace.json_fields import children, name
 
@@ -36,7 +36,7 @@ def choose(engine: str | None, model: str | None, console: Console) -> Model:
 
 def _local_engines() -> list[str]:
     # Another user's Ollama, or one in a container, answers at its usual address but shows no process.
-    return [one.url for one in ports.all_listeners(PROGRAMS)] or [ollama.default_url()]
+    return [one.url for one in ports.main_ports(ports.engine_ports())] or [ollama.default_url()]
 
 
 def _served(url: str, model: str | None, console: Console) -> Model | None:

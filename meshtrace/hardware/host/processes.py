@@ -31,9 +31,18 @@ class ProcessSource(Source):
             watch = _LinuxWatch(pid, children) if sys.platform == "linux" else _Watch(pid, children)
             self._watched = {**self._watched, key: watch}  # Replaced whole: the sampler may be reading it.
 
+    def forget(self, key: str) -> None:
+        self._watched = {other: watch for other, watch in self._watched.items() if other != key}
+
     def read(self) -> Fields:
         readings = {key: watch.read() for key, watch in self._watched.items()}
         return {"processes": {key: reading for key, reading in readings.items() if reading}}
+
+
+def started_ns(pid: int) -> int | None:
+    """On the monotonic clock. psutil's figure can be a second off, since it counts from the boot's date."""
+    stat = (read_text(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
+    return _birth_ns(stat) if stat else None
 
 
 class _Total:
@@ -96,12 +105,12 @@ class _LinuxWatch(_Watch):
                     waits_s[int(tid)] = int(fields[1]) / NS_PER_S
         disk = {pid: read_table(Path(f"/proc/{pid}/io")).get("read_bytes") for pid in stats}
         ticks_per_s = os.sysconf("SC_CLK_TCK")
-        # proc(5) counts from 1 and has the pid and the name first: these are majflt, utime, stime, starttime.
+        # proc(5) counts from 1 and has the pid and the name first: these are majflt, utime and stime.
         faults = self._faults.update({pid: int(stat[9]) for pid, stat in stats.items()})
         cpu_s = self._cpu.update(
             {pid: (int(stat[11]) + int(stat[12])) / ticks_per_s for pid, stat in stats.items()}
         )
-        births_s = [int(stat[19]) / ticks_per_s for pid, stat in stats.items() if pid != self.pid]
+        births_ns = [_birth_ns(stat) for pid, stat in stats.items() if pid != self.pid]
         disk_bytes = self._disk.update({pid: count for pid, count in disk.items() if count is not None})
         return ProcessReading(
             pids=self._pids,
@@ -112,7 +121,7 @@ class _LinuxWatch(_Watch):
             throttled_s=cgroup.throttled_s(self._quota[1]) if self._quota else None,
             quota_cores=self._quota[0] if self._quota else None,
             usable_cores=self._usable_cores,
-            newest_child_ns=_boot_to_monotonic_ns(max(births_s)) if births_s else None,
+            newest_child_ns=max(births_ns, default=None),
             accelerated=self._accelerated,
         )
 
@@ -170,5 +179,7 @@ def _has_gpu_open(pids: tuple[int, ...]) -> bool | None:
     return False
 
 
-def _boot_to_monotonic_ns(since_boot_s: float) -> int:
-    return time.monotonic_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + round(since_boot_s * NS_PER_S)
+def _birth_ns(stat: list[str]) -> int:
+    """Rounded up to a clock tick, so that a process never seems older than the call that started it."""
+    since_boot_ns = (int(stat[19]) + 1) * NS_PER_S // os.sysconf("SC_CLK_TCK")
+    return time.monotonic_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot_ns

@@ -1,0 +1,130 @@
+"""This host's engines, and the readings of their processes. The app and the monitor each have one."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+import psutil
+
+from meshtrace.discovery import ports
+from meshtrace.discovery.attribution import WORKING_SHARE, work_share
+from meshtrace.discovery.load_reader import Activity, LoadReader, LoadReaders
+from meshtrace.discovery.relays import relay_ports
+from meshtrace.discovery.snapshot import SeenEngine
+from meshtrace.engines.metadata import Metadata
+from meshtrace.hardware import host_sources
+from meshtrace.hardware.calibration import StoredCeilings
+from meshtrace.hardware.host.processes import ProcessSource, started_ns
+from meshtrace.hardware.sampler import Sampler
+from meshtrace.records.hardware import Readings, Sample
+from meshtrace.settings import EngineKeys
+from meshtrace.units import NS_PER_S
+
+_RECENT_NS = NS_PER_S // 2
+_MOST_ENDED = 16  # A swapped-out model's calls may be analysed after its process has gone.
+
+
+class LocalHost:
+    """One thread scans. Others may read at any time, so what they read is replaced whole."""
+
+    def __init__(self, interval_s: float, keys: EngineKeys) -> None:
+        self.processes, self.loads = ProcessSource(), LoadReaders()
+        self.sampler = Sampler([self.processes, self.loads, *host_sources()], interval_s)
+        self.ceilings = StoredCeilings()
+        self.engines: tuple[SeenEngine, ...] = ()
+        self.scan_cost_ns = 0  # The CPU time of the last scan.
+        self._samples_taken = bool(interval_s)
+        self._keys = keys
+        self._sockets: list[ports.EnginePort] = []
+        self._by_key: dict[str, ports.EnginePort] = {}
+        self._metadata: dict[str, dict[str, Metadata]] = {}  # By the engine's key, then by the URL asked.
+        self._lock = threading.Lock()
+
+    def stop(self) -> None:
+        self.loads.stop()
+        self.sampler.stop()
+
+    def scan(self, *, relays: bool) -> bool:
+        """Whether anything is new. Relays take longer to find than engines."""
+        began_ns = time.thread_time_ns()
+        commands = ports.commands()
+        sockets = ports.engine_ports(commands, in_containers=True)
+        main = {one.url: one for one in ports.main_ports(sockets)}
+        relayed = relay_ports(sockets, commands.values()) if relays and sockets else {}
+        earlier = {one.key: one for one in self.engines}
+        for key, old in self._by_key.items():
+            if key not in main or main[key].pid != old.pid:
+                self._forget(key)
+                earlier[key] = replace(earlier[key], ended=True)
+
+        running = []
+        for key, one in main.items():
+            known = earlier.pop(key, None)
+            if known is None or known.ended:
+                known = SeenEngine(key, one.engine.name, one.port, started_ns=started_ns(one.pid))
+            # A router's port leads to its children, and so does any other port of the engine's own.
+            own = {other.port for other in sockets if other.pid in (one.pid, one.router_pid)} - {one.port}
+            leading = own | relayed.get(one.pid, set()) | relayed.get(one.router_pid or 0, set())
+            running.append(replace(known, relay_ports=tuple(sorted(leading.union(known.relay_ports)))))
+        engines = (*list(earlier.values())[-_MOST_ENDED:], *running)
+        changed = set(engines) != set(self.engines)
+        self._sockets, self._by_key, self.engines = sockets, main, engines
+        self.scan_cost_ns = time.thread_time_ns() - began_ns
+        return changed
+
+    def key_at(self, addresses: Collection[str], port: int) -> str | None:
+        """Of the engine that itself listens there, in our network namespace."""
+        found = ports.find(addresses, port, [one for one in self._sockets if not one.in_container])
+        return next((key for key, one in self._by_key.items() if found and one.pid == found.pid), None)
+
+    def pid_of(self, key: str) -> int | None:
+        return one.pid if (one := self._by_key.get(key)) else None
+
+    def has_ended(self, key: str) -> bool:
+        """Since the last scan."""
+        return (pid := self.pid_of(key)) is not None and not psutil.pid_exists(pid)
+
+    def watch(self, keys: Collection[str]) -> None:
+        for key in keys:
+            if pid := self.pid_of(key):
+                self.processes.watch(key, pid, children=pid != os.getpid())
+
+    def metadata(self, key: str, url: str = "") -> Metadata | None:
+        """`url` is what the app calls, where that is the engine's own: it may need TLS or a prefix."""
+        engine, url = self._by_key.get(key), url or key
+        if engine is None:
+            return None
+        by_url = self._metadata.setdefault(key, {})
+        if url not in by_url:
+            by_url[url] = engine.metadata(url, self._keys.for_url(url))
+        return by_url[url]
+
+    def read_metrics(self, key: str, metadata: Metadata, activity: Callable[[], Activity]) -> None:
+        def while_awake() -> Activity:
+            return activity() if self.is_working(key) else Activity()
+
+        with self._lock:
+            if self._samples_taken and not self.loads.get(key):
+                self.loads.add(key, LoadReader(metadata, while_awake if metadata.may_sleep else activity))
+
+    def is_working(self, key: str) -> bool:
+        now_ns = time.monotonic_ns()
+        samples = self.samples(now_ns - _RECENT_NS, now_ns)
+        share = work_share(samples, key, (samples[0].at_ns, samples[-1].at_ns)) if samples else None
+        return (share or 0) >= WORKING_SHARE
+
+    def samples(self, start_ns: int, end_ns: int) -> tuple[Sample, ...]:
+        return self.sampler.history.covering(start_ns, end_ns)
+
+    def readings(self, key: str, start_ns: int, end_ns: int) -> Readings:
+        return Readings(self.samples(start_ns, end_ns), self.ceilings.current(), key)
+
+    def _forget(self, key: str) -> None:
+        self.processes.forget(key)
+        self._metadata.pop(key, None)
+        with self._lock:
+            self.loads.remove(key)
