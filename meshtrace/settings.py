@@ -67,6 +67,10 @@ def is_disabled(env: Mapping[str, str] = os.environ) -> bool:
     return bool(_flag(*_choose("", None, "MESHTRACE_DISABLED", env)))
 
 
+def may_calibrate(env: Mapping[str, str] = os.environ) -> bool:
+    return _flag(*_choose("", None, "MESHTRACE_CALIBRATE", env)) is not False
+
+
 def resolve(
     integrations: Collection[str] = (),
     env: Mapping[str, str] = os.environ,

@@ -31,6 +31,7 @@ def isolated(monkeypatch, tmp_path):
         if name.startswith(("OTEL_", "MESHTRACE_")) and name != "MESHTRACE_DEV_CACHE":
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("MESHTRACE_CALIBRATE", "0")
     monkeypatch.setenv("NO_PROXY", ",".join(filter(None, (os.environ.get("NO_PROXY"), "127.0.0.1"))))
     monkeypatch.setattr(faults, "strict", True)
     faults.reset()

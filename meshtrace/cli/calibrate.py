@@ -25,12 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    calibrate(terminal.console(), force=arguments.force)
-    return 0
-
-
-def calibrate(console: Console, *, force: bool = False) -> None:
-    if not force and (busy_share := _busy_share()) > _MOST_BUSY_SHARE:
+    console = terminal.console()
+    if not arguments.force and (busy_share := _busy_share()) > _MOST_BUSY_SHARE:
         raise CommandError(
             f"the CPUs are {busy_share:.0%} busy, so the ceiling would come out too low. "
             "Run `meshtrace calibrate` while the machine is idle, or pass --force."
@@ -39,15 +35,17 @@ def calibrate(console: Console, *, force: bool = False) -> None:
     try:
         with console.status(f"Reading memory on {units.plural(cores, 'core')}"):
             dram = ceilings.dram_bytes_per_s(cores)
-    except (ceilings.NoRoomError, MemoryError) as error:
-        raise CommandError(str(error) or "there is too little free RAM to measure") from error
+    except ceilings.MeasurementError as error:
+        raise CommandError(str(error)) from error
     console.print(f"DRAM  {units.rate(dram)} on {units.plural(cores, 'core')}")
 
     try:
         earlier = calibration.load()  # A GPU's figures stay, though this environment may lack torch.
     except calibration.CalibrationError:
         earlier = Ceilings()
-    measured = replace(earlier, dram_bytes_per_s=dram, cores=cores, cache_bytes=ceilings.cache_bytes())
+    measured = replace(
+        earlier, dram_bytes_per_s=dram, cores=cores, cache_bytes=ceilings.cache_bytes(), rough=False
+    )
     measured = _with_gpus(console, measured) if _has_gpu() else measured
     try:
         console.print(terminal.text(f"Saved in {calibration.save(measured)}", "dim"), soft_wrap=True)
@@ -55,6 +53,7 @@ def calibrate(console: Console, *, force: bool = False) -> None:
         raise CommandError(
             f"cannot write {calibration.path()}: {error.strerror}. Set XDG_CACHE_HOME."
         ) from error
+    return 0
 
 
 def _busy_share() -> float:

@@ -9,6 +9,7 @@ import signal
 import threading
 
 from meshtrace import settings
+from meshtrace.cli import first_ceiling
 from meshtrace.cli.errors import CommandError
 from meshtrace.discovery.ports import addresses_of
 from meshtrace.export.http_server import HttpServer
@@ -31,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="URL",
         help="an engine on this host whose process cannot be seen from here; may be repeated",
     )
+    first_ceiling.configure(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -49,9 +51,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     engines = [settings.http_url("--engine", url) for url in arguments.engine]
     monitor = Monitor(engines, token, settings.DEFAULT_SAMPLE_INTERVAL_S, settings.engine_keys(os.environ))
+    first_ceiling.take(arguments)
     monitor.start()
     try:
-        listener = HttpServer(host, port, monitor)
+        server = HttpServer(host, port, monitor)
     except OSError as error:
         raise CommandError(f"cannot listen on {host}:{port}: {error.strerror}") from error
     watched = ", ".join(f"{engine.engine} on port {engine.port}" for engine in monitor.engines)
@@ -62,5 +65,5 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         monitor.watch(stopped)
     finally:
-        listener.stop()
+        server.stop()
     return 0

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 from meshtrace import settings
+from meshtrace.cli import first_ceiling
 from meshtrace.cli.errors import CommandError
 
 _OPTIONS = {
@@ -27,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--console", dest="MESHTRACE_CONSOLE", action="store_const", const="1", help="print each verdict"
     )
+    first_ceiling.configure(parser)
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, help="python, uvicorn, gunicorn, or any Python program"
     )
@@ -43,6 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
             env=env
         ).journal:  # A wrong setting fails here, not inside the program.
             env["MESHTRACE_JOURNAL"] = str(journal)
+        if shutil.which(command[0]):
+            first_ceiling.take(arguments)
         bootstrap = str(Path(__file__).with_name("bootstrap"))
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (bootstrap, env.get("PYTHONPATH"))))
         env["MESHTRACE_RUN_PID"] = str(os.getpid())

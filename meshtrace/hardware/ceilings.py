@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import itertools
 import math
+import mmap
 import os
 import sys
 import threading
@@ -11,23 +14,37 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
-from meshtrace.hardware.host.cgroup import Cgroup
-from meshtrace.hardware.source import read_text
+from meshtrace.hardware.host.cgroup import Cgroup, ContainerSource
+from meshtrace.hardware.source import AbsentError, read_text
 
 _SMALLEST_BUFFER_BYTES = 2**30
 _CACHE_MULTIPLE = 8
 _DRAM_ROUNDS = 24  # On a shared host, a neighbour can take a third of the bandwidth for seconds on end.
 _GPU_ROUNDS = 7
 _ROUND_S = 0.25
+_BUDGET_S = 300
 _GPU_BUFFER_BYTES = 2**29
+_PIECE_BYTES = 2**25
+_ROUGH_BYTES_PER_CORE = 2**27
+_ROUGH_ROUNDS = 12
+_ROUGH_ROUND_S = 0.025
+_ROUGH_BUDGET_S = 0.65
+_FEWEST_ROUGH_ROUNDS = 3
+_UNDISTURBED_SHARE = 0.85
+_TOO_SLOW = "it would take more than a second here"
 
 
-class NoRoomError(Exception):
+class MeasurementError(Exception):
     pass
+
+
+class _Round(NamedTuple):
+    bytes_per_s: float
+    running_share: float  # Of the round, in which the threads had a core.
 
 
 def usable_cores() -> int:
@@ -50,44 +67,102 @@ def cache_bytes(root: Path = Path("/")) -> int | None:
 
 def dram_bytes_per_s(cores: int) -> float:
     """The best of several rounds in which every core streams through memory of its own."""
-    cached = cache_bytes() or 0
-    limit = Cgroup().memory_limit()
-    free_bytes = min(psutil.virtual_memory().available, limit[0] if limit else sys.maxsize)
-    total_bytes = min(max(_SMALLEST_BUFFER_BYTES, _CACHE_MULTIPLE * cached), free_bytes // 2)
-    if total_bytes < max(4 * cached, 2**27):
-        raise NoRoomError(
-            f"only {free_bytes / 1e6:.0f} MB of RAM are free: too little to get past the CPU's cache"
-        )
+    total_bytes = min(max(_SMALLEST_BUFFER_BYTES, _CACHE_MULTIPLE * (cache_bytes() or 0)), _free_bytes() // 2)
+    rounds = _stream(cores, total_bytes, _DRAM_ROUNDS, _ROUND_S, _BUDGET_S)
+    if not rounds:
+        raise MeasurementError("memory was too slow to fill; the machine may be swapping")
+    return max(one.bytes_per_s for one in rounds)
 
+
+def rough_dram_bytes_per_s(cores: int) -> float:
+    """The same in under a second. It gives up sooner than give a low figure, which reads as saturation."""
+    ample_bytes = min(cores * _ROUGH_BYTES_PER_CORE, 2 * _SMALLEST_BUFFER_BYTES, _free_bytes() // 8)
+    total_bytes = min(max(ample_bytes, _bytes_past_the_cache()), _free_bytes() // 2)
+    rounds = _stream(cores, total_bytes, _ROUGH_ROUNDS, _ROUGH_ROUND_S, _ROUGH_BUDGET_S)
+    undisturbed = [one.bytes_per_s for one in rounds if one.running_share >= _UNDISTURBED_SHARE]
+    if len(undisturbed) < _FEWEST_ROUGH_ROUNDS:
+        raise MeasurementError(
+            "other work took the cores" if len(rounds) >= _FEWEST_ROUGH_ROUNDS else _TOO_SLOW
+        )
+    return max(undisturbed)
+
+
+def _free_bytes() -> int:
+    free_bytes: int = psutil.virtual_memory().available
+    container = ContainerSource()
+    with contextlib.suppress(AbsentError):
+        container.open()
+        if held := container.read():
+            free_bytes = min(free_bytes, held["ram_limit_bytes"] - held["ram_used_bytes"])
+    return free_bytes
+
+
+def _bytes_past_the_cache() -> int:
+    return max(4 * (cache_bytes() or 0), 2**27)
+
+
+def _stream(cores: int, total_bytes: int, rounds: int, round_s: float, budget_s: float) -> list[_Round]:
+    if total_bytes < _bytes_past_the_cache():
+        raise MeasurementError(
+            f"only {_free_bytes() / 1e6:.0f} MB of RAM are free: too little to get past the CPU's cache"
+        )
     # memchr is vectorised, only reads, and runs without the GIL.
     memchr = (ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)).memchr
-    memchr.argtypes, memchr.restype = (ctypes.c_char_p, ctypes.c_int, ctypes.c_size_t), ctypes.c_void_p
-    together = threading.Barrier(cores)
+    memchr.argtypes, memchr.restype = (ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t), ctypes.c_void_p
+    deadline, size = time.perf_counter() + budget_s, total_bytes // cores
 
-    def stream(_: int) -> list[tuple[float, float, int]]:
+    def stop_at_the_deadline() -> None:
+        if time.perf_counter() > deadline:
+            raise TimeoutError
+
+    together = threading.Barrier(cores, stop_at_the_deadline, timeout=budget_s)
+
+    def read(_: int) -> list[tuple[float, float, float, int]]:
+        done = []
         try:
+            buffer = _anonymous_memory(size)
+            address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+            pieces = [(address + at, min(_PIECE_BYTES, size - at)) for at in range(0, size, _PIECE_BYTES)]
             # Written by its reader: untouched pages are all one page, and NUMA goes by first touch.
-            buffer = b"\x01" * (total_bytes // cores)
-            rounds = []
-            for _ in range(_DRAM_ROUNDS):
+            for start, length in pieces:
+                stop_at_the_deadline()
+                ctypes.memset(start, 1, length)
+            in_turn = itertools.cycle(pieces)
+            for _ in range(rounds):
                 together.wait()
-                started, read_bytes = time.perf_counter(), 0
-                while time.perf_counter() - started < _ROUND_S:
-                    memchr(buffer, 0, len(buffer))
-                    read_bytes += len(buffer)
-                rounds.append((started, time.perf_counter(), read_bytes))
-            return rounds
+                started, started_cpu, read_bytes = time.perf_counter(), time.thread_time(), 0
+                while time.perf_counter() - started < round_s:
+                    start, length = next(in_turn)
+                    memchr(start, 0, length)
+                    read_bytes += length
+                done.append((started, time.perf_counter(), time.thread_time() - started_cpu, read_bytes))
+        except (TimeoutError, threading.BrokenBarrierError):
+            together.abort()
         except BaseException:
             together.abort()
             raise
+        return done
 
-    with ThreadPoolExecutor(cores) as pool:
-        rounds = zip(*pool.map(stream, range(cores)), strict=True)
-    best: float = max(
-        sum(size for _, _, size in threads) / (max(end for _, end, _ in threads) - min(t[0] for t in threads))
-        for threads in rounds
-    )
-    return best
+    try:
+        with ThreadPoolExecutor(cores) as pool:
+            by_thread = list(pool.map(read, range(cores)))
+    except (OSError, MemoryError, RuntimeError) as error:  # A limit on address space, or on threads.
+        raise MeasurementError("the system refused the memory or the threads") from error
+    found = []
+    for threads in zip(*by_thread, strict=False):
+        starts, ends, cpu_s, sizes = zip(*threads, strict=True)
+        took_s = max(ends) - min(starts)
+        found.append(_Round(sum(sizes) / took_s, sum(cpu_s) / (cores * took_s)))
+    return found
+
+
+def _anonymous_memory(size: int) -> mmap.mmap:
+    if sys.platform != "linux":
+        return mmap.mmap(-1, size)
+    buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # Huge pages are several times faster to fault in.
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer
 
 
 def gpu_bytes_per_s(torch: Any) -> Iterator[tuple[str, float, float]]:

@@ -115,6 +115,7 @@ class Ceilings:
     cache_bytes: int | None = None
     hbm_bytes_per_s: Mapping[str, float] = field(default_factory=dict)
     pcie_bytes_per_s: Mapping[str, float] = field(default_factory=dict)
+    rough: bool = False  # The DRAM figure is from under a second of reading, as a command started.
 
 
 @dataclass(frozen=True, slots=True)

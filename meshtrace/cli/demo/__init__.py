@@ -6,13 +6,11 @@ import argparse
 import itertools
 
 from meshtrace import settings
-from meshtrace.cli import terminal
-from meshtrace.cli.calibrate import calibrate
+from meshtrace.cli import first_ceiling, terminal
 from meshtrace.cli.demo import models
 from meshtrace.cli.demo.agent import Advisor
 from meshtrace.cli.errors import CommandError
 from meshtrace.cli.waterfall import waterfall
-from meshtrace.hardware.calibration import StoredCeilings
 from meshtrace.records.verdict import FinishedRequest
 from meshtrace.runtime import lifecycle
 
@@ -26,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help=f"default: the engine's smallest, or {models.DEFAULT_MODEL}")
     parser.add_argument("--repeat", action="store_true", help="repeat until interrupted, to fill a dashboard")
     parser.add_argument("--journal", metavar="FILE", help="also append the requests to this journal")
+    first_ceiling.configure(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -33,12 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("MESHTRACE_DISABLED is set, so there would be nothing to show")
     console = terminal.console()
     journal = settings.resolve(journal=arguments.journal).journal  # A bad path fails before the model loads.
+    first_ceiling.take(arguments)
     model = models.choose(arguments.engine, arguments.model, console)
-    if not StoredCeilings().current().dram_bytes_per_s:
-        try:
-            calibrate(console)
-        except CommandError as error:
-            console.print(terminal.text(f"Continuing without a DRAM ceiling: {error}", "yellow"))
     with console.status("Warming up"):
         advisor = Advisor(model)
     lifecycle.init(settings.resolve().service_name or "meshtrace-demo", journal=journal, console=False)
