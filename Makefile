@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export UV_NATIVE_TLS ?= 1
 
-.PHONY: help demo test lint e2e e2e-downloads matrix accuracy setups advice gpu-check bench soak fuzz stack generate
+.PHONY: help demo test lint e2e e2e-downloads matrix accuracy setups gpu-check bench soak fuzz stack generate
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-16s %s\n", $$1, $$2}'
@@ -36,9 +36,6 @@ accuracy: $(VENV)/has-e2e  ## Planted bottlenecks on real engines
 
 setups: $(VENV)/has-e2e  ## Verdicts in common deployments, on real engines
 	$(BIN)/python -m benchmarks.setups $(ARGS)
-
-advice: $(VENV)/has-e2e  ## What each action saves, beside what was predicted
-	$(BIN)/python -m benchmarks.advice $(ARGS)
 
 gpu-check: $(VENV)/has-transformers  ## Checks the readings on a real NVIDIA GPU
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)

@@ -44,12 +44,11 @@ processors:
         string_attribute:
           key: meshtrace.bottleneck.domain
           values: [hbm, pcie, dram, network]
-      - name: actionable # So that every alert about a cause has traces to link to.
+      - name: actionable # So that every alert about a cause has traces to link to. `make generate` writes the list.
         type: string_attribute
         string_attribute:
           key: meshtrace.bottleneck.cause
-          values: [gpu_throttled, cpu_contention, cpu_quota, paging, prefix_cache_miss, cold_load, reload,
-                   overload, redundant_calls]
+          values: [prefill_interference, kv_preemption, gpu_throttled, cpu_quota, paging, cpu_contention, weights_not_resident, prefix_cache_miss, redundant_calls, partial_offload, reload, overload, cold_load]
       - name: some-of-the-rest
         type: probabilistic
         probabilistic:

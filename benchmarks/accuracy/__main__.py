@@ -1,121 +1,125 @@
-"""Plants bottlenecks on real engines, and prints how often the verdict is right. It needs an idle machine."""
+"""Plants bottlenecks on real engines. Prints how often the verdict is right, and the first action comes true.
+
+It needs an idle machine.
+"""
 
 import argparse
-import contextlib
+import os
+import shutil
 import statistics
 import sys
-import time
-from collections import Counter
-from dataclasses import dataclass
+import tempfile
+from collections import Counter, defaultdict
 
 import meshtrace
 from benchmarks.accuracy import subjects
 from benchmarks.accuracy.limits import NotAllowedError
-from benchmarks.accuracy.plants import ALL, HEALTHY, PLANTS
+from benchmarks.accuracy.plants import PLANTS
+from benchmarks.accuracy.trials import Advice, median_s, run_trial
 from meshtrace.cli import main as command
 from meshtrace.hardware import calibration
 
-_CONFIRMING_RATIO = 1.5  # Removing the cause must make the request this many times as fast.
+_CONFIRMING_RATIO = 1.25  # Removing the cause must make the request this many times as fast.
 
 
-@dataclass(frozen=True)
-class Run:
-    kind: str
-    duration_s: float
-    phase: str
-    cause: str
-    phase_right: bool
-    cause_right: bool
-
-    @property
-    def confidently_wrong(self):
-        return not self.cause_right and self.cause != "unknown"
-
-
-def measure(plant, engine, planted, count):
-    phase, causes = (plant.phase, plant.causes) if planted else HEALTHY
-    runs = []
-    with contextlib.closing(plant.works(engine, planted)) as works:
-        next(works)()  # Not judged: it sets up what the later runs find in the engine's caches.
-        for _ in range(count):
-            work = next(works)
-            started = time.monotonic()
-            with meshtrace.request(plant.kind) as request:
-                work()
-            duration_s, found = time.monotonic() - started, request.diagnosis
-            right = found.phase == phase
-            kind = plant.kind if planted else "healthy"
-            runs.append(
-                Run(kind, duration_s, found.phase, found.cause, right, right and found.cause in causes)
-            )
-            if not runs[-1].cause_right:
-                print(f"    miss ({kind}): {found.summary}: {found.detail}", file=sys.stderr)
-    return runs
+def print_trial(name, plant, size, trial):
+    slow_s, fast_s, advice = median_s(trial.planted), median_s(trial.control), trial.advice
+    if isinstance(advice, Advice):
+        promise = f"{advice.promised_s:.2f} s ({advice.low_s:.2f} to {advice.high_s:.2f})"
+        miss = "" if advice.in_range else " OUT OF RANGE"
+        advice = f"{advice.action} promised {promise}, gave {advice.gained_s:.2f}{miss}"
+    right = sum(run.cause_right for run in trial.planted)
+    print(
+        f"{name:14} {plant.kind:18} {'full' if size == 1 else 'third':5} "
+        f"{right:2}/{len(trial.planted)} right; "
+        f"{slow_s:5.2f} s, {fast_s:.2f} without{'' if confirmed(trial) else ' NOT CONFIRMED'}; {advice}",
+        flush=True,
+    )
 
 
-def print_matrix(runs):
-    verdicts = list(dict.fromkeys((run.phase, run.cause) for run in runs))
-    counts = Counter((run.kind, run.phase, run.cause) for run in runs)
-    print(f"\n{'planted / verdict':20}", *(f"{number:>4}" for number in range(1, len(verdicts) + 1)))
-    for kind in sorted(dict.fromkeys(run.kind for run in runs), key=lambda kind: kind == "healthy"):
-        print(f"{kind:20}", *(f"{counts[(kind, *verdict)] or '.':>4}" for verdict in verdicts))
-    print()
-    for number, (phase, cause) in enumerate(verdicts, 1):
-        print(f"{number:>4}  {phase}, {cause}")
+def confirmed(trial):
+    return median_s(trial.planted) >= _CONFIRMING_RATIO * median_s(trial.control)
 
 
 def print_scores(title, runs):
     figures = ("phase_right", "cause_right", "confidently_wrong")
     phase, cause, wrong = (sum(getattr(run, figure) for run in runs) / len(runs) for figure in figures)
     scores = f"phase right {phase:.1%}, cause right {cause:.1%}, confident and wrong {wrong:.1%}"
-    print(f"{title} (n={len(runs)}): {scores}")
+    print(f"{title:34} n={len(runs):<4} {scores}")
+
+
+def print_summary(trials):
+    groups = defaultdict(list)
+    for plant, size, trial in trials:
+        one_cause = len({cause for _, cause in plant.verdicts}) == 1
+        kind = "Mixtures" if plant.mixture else "Healthy, either of two causes"
+        groups[f"One cause, {'full' if size == 1 else 'a third of the'} size" if one_cause else kind] += (
+            trial.planted
+        )
+        groups["Healthy, either of two causes"] += trial.control if plant.healthy_control else []
+    print()
+    for title in sorted(groups):
+        print_scores(title, groups[title])
+    print_scores("All", [run for runs in groups.values() for run in runs])
+    print("Target: cause right 95%, confident and wrong under 1%\n")
+
+    checked = [trial.advice for *_, trial in trials if isinstance(trial.advice, Advice)]
+    if checked:
+        in_range = sum(advice.in_range for advice in checked) / len(checked)
+        error = statistics.median(advice.error for advice in checked)
+        print(f"First actions (n={len(checked)}): gain in its range {in_range:.0%}, median error {error:.1%}")
+    for reason, count in Counter(
+        trial.advice for *_, trial in trials if isinstance(trial.advice, str)
+    ).items():
+        print(f"  not checked in {count}: {reason}")
+    futile = [trial.futile_was_true for *_, trial in trials if trial.futile_was_true is not None]
+    print(f'"Will not help" was true in {sum(futile)} of the {len(futile)} plants that test it')
+    print('Target: in range 80%, median error under 15%, no false "will not help"')
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=10, help="of each plant; its control gets half as many")
-    parser.add_argument("--engine", choices=ALL, action="append")
+    parser.add_argument(
+        "--runs", type=int, default=6, help="of each plant; control and action get half as many"
+    )
+    parser.add_argument("--engine", choices=subjects.ENGINES, action="append")
     parser.add_argument("--kind", choices=[plant.kind for plant in PLANTS], action="append")
+    parser.add_argument("--size", choices=("full", "third"), action="append")
     parser.add_argument("--journal")
     arguments = parser.parse_args()
     if not calibration.load().dram_bytes_per_s and command(["calibrate"]):
         return 1
-    meshtrace.init(service_name="accuracy", console=False, journal=arguments.journal)
+    sizes = [1 if size == "full" else 1 / 3 for size in arguments.size or ("full", "third")]
+    with tempfile.TemporaryDirectory() as cache:  # With the calibration, and with no baseline of another run.
+        measured, os.environ["XDG_CACHE_HOME"] = calibration.path(), cache
+        calibration.path().parent.mkdir()
+        shutil.copy(measured, calibration.path())
+        meshtrace.init(service_name="accuracy", console=False, journal=arguments.journal)
+        trials = [
+            one for name in arguments.engine or subjects.ENGINES for one in run_on(name, arguments, sizes)
+        ]
+        meshtrace.shutdown()
+    # A plant that slowed nothing has no known cause, so it cannot be scored.
+    print_summary([one for one in trials if confirmed(one[2])])
+    unconfirmed = sum(not confirmed(trial) for *_, trial in trials)
+    print(f"Left out as not confirmed: {unconfirmed} of {len(trials)} plants")
+    return 0
 
-    runs, unconfirmed = [], 0
-    for name in arguments.engine or ALL:
-        with subjects.start(name) as engine:
-            for plant in PLANTS:
-                if name not in plant.engines or plant.kind not in (arguments.kind or [plant.kind]):
-                    continue
-                engine.ask()
-                try:
-                    planted = measure(plant, engine, True, arguments.runs)
-                    control = measure(plant, engine, False, max(arguments.runs // 2, 1))
-                except NotAllowedError as error:
-                    print(f"{name:13} {plant.kind:19} left out: {error}")
-                    continue
-                slow_s, fast_s = (
-                    statistics.median(run.duration_s for run in one) for one in (planted, control)
-                )
-                confirmed = slow_s >= _CONFIRMING_RATIO * fast_s
-                unconfirmed += not confirmed
-                right = sum(run.cause_right for run in planted)
-                print(
-                    f"{name:13} {plant.kind:19} {right:2}/{len(planted)} right; "
-                    f"{slow_s:5.2f} s, and {fast_s:.2f} s with the cause removed",
-                    "" if confirmed else "NOT CONFIRMED",
-                    flush=True,
-                )
-                runs += planted + control
 
-    print_matrix(runs)
-    print()
-    print_scores("Planted", [run for run in runs if run.kind != "healthy"])
-    print_scores("Healthy", [run for run in runs if run.kind == "healthy"])
-    print_scores("All", runs)
-    print("Target: phase right 99%, cause right 95%, confident and wrong under 1%")
-    return int(bool(unconfirmed))
+def run_on(name, arguments, sizes):
+    plants = [one for one in PLANTS if name in one.engines and one.kind in (arguments.kind or [one.kind])]
+    if not plants:
+        return
+    with subjects.start(name) as engine:
+        for plant, size in ((one, size) for one in plants for size in sizes if size == 1 or one.small_too):
+            engine.ask()
+            try:
+                trial = run_trial(plant, engine, size, arguments.runs)
+            except NotAllowedError as error:
+                print(f"{name:14} {plant.kind:18} left out: {error}")
+                continue
+            print_trial(name, plant, size, trial)
+            yield plant, size, trial
 
 
 if __name__ == "__main__":

@@ -7,21 +7,21 @@ spec:
   groups:
   - name: meshtrace
     rules:
-    - alert: MeshtraceOverload
+    - alert: MeshtracePrefillInterference
       expr: |-
-        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="overload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) > 0)) >= 1
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m]))) >= 5)
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
+        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m])) > 0)) >= 1
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m]))) >= 5)
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
       for: 2m
       labels:
         severity: warning
       annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests wait in {{ .Labels.phase }}, there is more work than slots'
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: calls stand still while other calls'' prompts are evaluated'
         description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: Limit admission and reserve a slot for short work. A longer queue will not help.
-        runbook_url: docs/runbook.md#meshtraceoverload
+        lever: Send long prompts to a server of their own, or evaluate them in smaller pieces.
+        runbook_url: docs/runbook.md#meshtraceprefillinterference
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22overload%22%7D
+        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22prefill_interference%22%7D
     - alert: MeshtraceKvPreemption
       expr: |-
         (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m])) > 0)) >= 1
@@ -31,42 +31,12 @@ spec:
       labels:
         severity: warning
       annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is bound by HBM, the engine evicts sequences'
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine evicts sequences for lack of KV memory'
         description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: Run fewer or shorter sequences at once, or quantise the KV cache. More slots will make it worse.
+        lever: Give the KV cache more memory, or run fewer or shorter sequences at once.
         runbook_url: docs/runbook.md#meshtracekvpreemption
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
         traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22kv_preemption%22%7D
-    - alert: MeshtraceWeightsNotResident
-      expr: |-
-        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) > 0)) >= 1
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]))) >= 5)
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
-      for: 2m
-      labels:
-        severity: warning
-      annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is bound by PCIe, weights are not resident'
-        description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: Make the weights fit on the GPU. Nothing else will help until they do.
-        runbook_url: docs/runbook.md#meshtraceweightsnotresident
-        dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22weights_not_resident%22%7D
-    - alert: MeshtracePartialOffload
-      expr: |-
-        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) > 0)) >= 1
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]))) >= 5)
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
-      for: 2m
-      labels:
-        severity: warning
-      annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is bound by DRAM, some layers run on the CPU'
-        description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: Make the model fit, with fewer bits or a shorter context. A faster GPU of the same size will not help.
-        runbook_url: docs/runbook.md#meshtracepartialoffload
-        dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22partial_offload%22%7D
     - alert: MeshtraceGpuThrottled
       expr: |-
         (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m])) > 0)) >= 1
@@ -76,27 +46,12 @@ spec:
       labels:
         severity: warning
       annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, the GPU is throttled'
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the GPU''s clock is throttled'
         description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: Fix the GPU's power limit or cooling. Tuning the model will not help until then.
+        lever: Fix the GPU's power limit or its cooling.
         runbook_url: docs/runbook.md#meshtracegputhrottled
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
         traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22gpu_throttled%22%7D
-    - alert: MeshtraceCpuContention
-      expr: |-
-        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) > 0)) >= 1
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]))) >= 5)
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
-      for: 2m
-      labels:
-        severity: warning
-      annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, the engine waits for a core'
-        description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: Move the neighbour, or run no more threads than the engine gets cores. Faster memory will not help.
-        runbook_url: docs/runbook.md#meshtracecpucontention
-        dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cpu_contention%22%7D
     - alert: MeshtraceCpuQuota
       expr: |-
         (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m])) > 0)) >= 1
@@ -106,7 +61,7 @@ spec:
       labels:
         severity: warning
       annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, the engine is held to its CPU limit'
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine is throttled by its CPU limit'
         description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
         lever: Raise the container's CPU limit, or run fewer threads.
         runbook_url: docs/runbook.md#meshtracecpuquota
@@ -121,42 +76,58 @@ spec:
       labels:
         severity: warning
       annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, weights are read back from disk'
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: weights are read back from disk'
         description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: Give the engine more RAM, or use a smaller model. More cores will not help.
+        lever: Give the engine more RAM, or use a smaller model.
         runbook_url: docs/runbook.md#meshtracepaging
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
         traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22paging%22%7D
-    - alert: MeshtraceReloads
+    - alert: MeshtraceCpuContention
       expr: |-
-        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="reload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) > 0)) >= 1
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m]))) >= 5)
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
+        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) > 0)) >= 1
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]))) >= 5)
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
       for: 2m
       labels:
         severity: warning
       annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: the model is loaded again and again'
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine''s threads wait for a core'
         description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: Use one context size for every call, and make room for each model. A longer keep-alive will not help.
-        runbook_url: docs/runbook.md#meshtracereloads
+        lever: Move other work off the engine's cores, or give it more cores.
+        runbook_url: docs/runbook.md#meshtracecpucontention
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22reload%22%7D
-    - alert: MeshtraceColdLoads
+        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cpu_contention%22%7D
+    - alert: MeshtraceBatching
       expr: |-
-        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) > 0)) >= 1
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]))) >= 5)
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
+        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="batching"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="batching"}[10m])) > 0)) >= 1
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="batching"}[10m]))) >= 5)
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="batching"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
+        and on (service_name, agent) (((sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) > 0)) > 0.01)
       for: 2m
       labels:
         severity: warning
       annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests find the model unloaded'
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: other sequences share each decode step and lengthen it'
         description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: 'Keep the model loaded (Ollama: keep_alive=-1).'
-        runbook_url: docs/runbook.md#meshtracecoldloads
+        lever: Add a replica, or lower the number of slots. Batching raises throughput at each caller's cost.
+        runbook_url: docs/runbook.md#meshtracebatching
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cold_load%22%7D
+        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22batching%22%7D
+    - alert: MeshtraceWeightsNotResident
+      expr: |-
+        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) > 0)) >= 1
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]))) >= 5)
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the weights cross PCIe for every token'
+        description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
+        lever: Make the weights fit in GPU memory.
+        runbook_url: docs/runbook.md#meshtraceweightsnotresident
+        dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22weights_not_resident%22%7D
     - alert: MeshtraceCacheMisses
       expr: |-
         (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m])) > 0)) >= 1
@@ -166,12 +137,57 @@ spec:
       labels:
         severity: warning
       annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: prefill evaluates the same prompt text again'
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: prefill evaluates the same prompt text again'
         description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: Keep the prompt's prefix stable, with times, ids and fresh context last.
+        lever: Keep the start of the prompt the same, with times, ids and fresh context last.
         runbook_url: docs/runbook.md#meshtracecachemisses
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
         traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22prefix_cache_miss%22%7D
+    - alert: MeshtraceRedundantCalls
+      expr: |-
+        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) > 0)) >= 1
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]))) >= 5)
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a tool is called again with the same arguments'
+        description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
+        lever: Cache the tool's result within a request.
+        runbook_url: docs/runbook.md#meshtraceredundantcalls
+        dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22redundant_calls%22%7D
+    - alert: MeshtracePartialOffload
+      expr: |-
+        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) > 0)) >= 1
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]))) >= 5)
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: some layers run on the CPU'
+        description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
+        lever: Make the model fit in GPU memory, with fewer bits or a shorter context.
+        runbook_url: docs/runbook.md#meshtracepartialoffload
+        dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22partial_offload%22%7D
+    - alert: MeshtraceReloads
+      expr: |-
+        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="reload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) > 0)) >= 1
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m]))) >= 5)
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the model is loaded again and again'
+        description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
+        lever: Use one context size for every call, and make room for each model.
+        runbook_url: docs/runbook.md#meshtracereloads
+        dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22reload%22%7D
     - alert: MeshtraceSlowTool
       expr: |-
         (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m])) > 0)) >= 1
@@ -182,27 +198,42 @@ spec:
       labels:
         severity: warning
       annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: a tool makes requests miss the latency objective'
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a tool is slow'
         description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: Speed up or cache that tool. A faster model or GPU will not help.
+        lever: Speed up or cache that tool, or run its calls at once.
         runbook_url: docs/runbook.md#meshtraceslowtool
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
         traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22slow_tool%22%7D
-    - alert: MeshtraceRedundantCalls
+    - alert: MeshtraceOverload
       expr: |-
-        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) > 0)) >= 1
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]))) >= 5)
-        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
+        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="overload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) > 0)) >= 1
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m]))) >= 5)
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
       for: 2m
       labels:
         severity: warning
       annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: a tool is called again with the same arguments'
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: there is more work than slots'
         description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
-        lever: Cache the tool's result within a request.
-        runbook_url: docs/runbook.md#meshtraceredundantcalls
+        lever: Add replicas or slots, or shorten the work of the requests ahead.
+        runbook_url: docs/runbook.md#meshtraceoverload
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22redundant_calls%22%7D
+        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22overload%22%7D
+    - alert: MeshtraceColdLoads
+      expr: |-
+        (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) > 0)) >= 1
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]))) >= 5)
+        and on (service_name, agent, phase, domain, cause) ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)) > 0.3)
+      for: 2m
+      labels:
+        severity: warning
+      annotations:
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: requests find the model unloaded'
+        description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
+        lever: Keep the model loaded.
+        runbook_url: docs/runbook.md#meshtracecoldloads
+        dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+        traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cold_load%22%7D
     - alert: MeshtraceBindingPhaseChanged
       expr: |-
         (100 * sum by (service_name, agent, phase) ((last_over_time(meshtrace_bottleneck_requests_total[30m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_bottleneck_requests_total[30m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[30m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_bottleneck_requests_total[30m])) > 0)) > 60
@@ -214,8 +245,8 @@ spec:
         severity: info
       annotations:
         summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} now binds most requests'
-        description: It bound {{ printf "%.1f" .Value }}% of the last 30 minutes' requests, and under 20% in the 6 hours before.
-        lever: 'Find what changed: the Releases dashboard sets bundle against bundle.'
+        description: It was the bottleneck of {{ printf "%.1f" .Value }}% of the last 30 minutes' requests, and under 20% in the 6 hours before.
+        lever: 'Find what changed: the Releases dashboard compares bundles.'
         runbook_url: docs/runbook.md#meshtracebindingphasechanged
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
     - alert: MeshtraceHbmNearlyFull
@@ -277,7 +308,7 @@ spec:
         severity: critical
       annotations:
         summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests fail'
-        description: That was so for {{ printf "%.1f" .Value }}% of the last 10 minutes' requests.
+        description: '{{ printf "%.1f" .Value }}% of the last 10 minutes'' requests ended that way.'
         lever: Fix the commonest reason, or roll back the bundle that brought it.
         runbook_url: docs/runbook.md#meshtracefailures
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
@@ -291,7 +322,7 @@ spec:
         severity: warning
       annotations:
         summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests are rejected'
-        description: That was so for {{ printf "%.1f" .Value }}% of the last 10 minutes' requests.
+        description: '{{ printf "%.1f" .Value }}% of the last 10 minutes'' requests ended that way.'
         lever: Fix the commonest reason, or roll back the bundle that brought it.
         runbook_url: docs/runbook.md#meshtracerejections
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
@@ -327,7 +358,7 @@ spec:
         severity: warning
       annotations:
         summary: '{{ .Labels.service_name }}: meshtrace has stopped reporting'
-        description: Nothing has come for {{ printf "%.0f" .Value }} minutes. Until it does, no other alert can fire.
+        description: No metrics have arrived for {{ printf "%.0f" .Value }} minutes. Until they do, no other alert can fire.
         lever: Check that the service runs, then the Collector or the scrape.
         runbook_url: docs/runbook.md#meshtracesilent
         dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}

@@ -1,4 +1,4 @@
-"""Writes the dashboards, the alert rules and the runbook."""
+"""Writes the dashboards, the alert rules, the runbook, and all that comes from the registry of causes."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from dashboards.generate import boards, rules
+from dashboards.generate import boards, causes, rules
 from dashboards.generate.alerts import alerts
 from dashboards.generate.sdk import plain
 from meshtrace.export.names import REQUEST_DURATION
@@ -42,6 +42,10 @@ def files(site):
         "collector/rules.yaml": _yaml(for_prometheus),
         "collector/kubernetes/rules.yaml": _yaml(resource | {"spec": for_prometheus}),
         "dashboards/provisioning/alerting/meshtrace.yaml": _yaml(rules.for_grafana(defined, site)),
+        "collector/collector.yaml": causes.with_sampled_causes(
+            (ROOT / "collector/collector.yaml").read_text()
+        ),
+        "docs/causes.md": causes.page(),
         "docs/runbook.md": rules.runbook(defined),
         **{
             f"dashboards/json/{name}.json": json.dumps(plain(one), indent=1) + "\n"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dashboards.generate.queries import AGENT, count, slow_count, slow_share
+from meshtrace.diagnosis.causes import CAUSES
 
 _WINDOW = "10m"
 _FEWEST = 5  # Requests. An agent may serve only a few a minute, and one slow request is no trend.
@@ -31,91 +32,8 @@ class Alert:
     trace_tags: str | None = None  # What finds the traces that show it.
 
 
-# The cause; the alert's name and summary; the lever; what to look at first.
-_CAUSES = {
-    "overload": (
-        "Overload",
-        "requests wait in PHASE, there is more work than slots",
-        "Limit admission and reserve a slot for short work. A longer queue will not help.",
-        "The trace's detail names the phase that binds the requests ahead. Shortening that shortens the wait.",
-    ),
-    "kv_preemption": (
-        "KvPreemption",
-        "PHASE is bound by HBM, the engine evicts sequences",
-        "Run fewer or shorter sequences at once, or quantise the KV cache. More slots will make it worse.",
-        "Compare the batch size in the trace's evidence with the sequences that `meshtrace plan` says fit.",
-    ),
-    "weights_not_resident": (
-        "WeightsNotResident",
-        "PHASE is bound by PCIe, weights are not resident",
-        "Make the weights fit on the GPU. Nothing else will help until they do.",
-        "The trace gives the bytes that cross for each token. Look for a new model, or a new tenant of the GPU.",
-    ),
-    "partial_offload": (
-        "PartialOffload",
-        "PHASE is bound by DRAM, some layers run on the CPU",
-        "Make the model fit, with fewer bits or a shorter context. A faster GPU of the same size will not help.",
-        "`ollama ps` shows the split. A larger context, or a second model, often pushes layers out.",
-    ),
-    "gpu_throttled": (
-        "GpuThrottled",
-        "PHASE is slow, the GPU is throttled",
-        "Fix the GPU's power limit or cooling. Tuning the model will not help until then.",
-        "`nvidia-smi -q -d PERFORMANCE` gives the reason.",
-    ),
-    "cpu_contention": (
-        "CpuContention",
-        "PHASE is slow, the engine waits for a core",
-        "Move the neighbour, or run no more threads than the engine gets cores. Faster memory will not help.",
-        "The trace gives the cores that other work took. `top` on the engine's host names it.",
-    ),
-    "cpu_quota": (
-        "CpuQuota",
-        "PHASE is slow, the engine is held to its CPU limit",
-        "Raise the container's CPU limit, or run fewer threads.",
-        "The trace gives the limit, and the share of CPU time that it withheld.",
-    ),
-    "paging": (
-        "Paging",
-        "PHASE is slow, weights are read back from disk",
-        "Give the engine more RAM, or use a smaller model. More cores will not help.",
-        "Compare the model's size with the DRAM limit on the Four domains dashboard.",
-    ),
-    "reload": (
-        "Reloads",
-        "the model is loaded again and again",
-        "Use one context size for every call, and make room for each model. A longer keep-alive will not help.",
-        "The trace says whether changed options or a rival model forced the load.",
-    ),
-    "cold_load": (
-        "ColdLoads",
-        "requests find the model unloaded",
-        "Keep the model loaded (Ollama: keep_alive=-1).",
-        "Requests come less often than the engine's keep-alive, or the engine keeps restarting.",
-    ),
-    "prefix_cache_miss": (
-        "CacheMisses",
-        "prefill evaluates the same prompt text again",
-        "Keep the prompt's prefix stable, with times, ids and fresh context last.",
-        "The trace says whether the prefix changed, or the engine did not keep it.",
-    ),
-    "slow_tool": (
-        "SlowTool",
-        "a tool makes requests miss the latency objective",
-        "Speed up or cache that tool. A faster model or GPU will not help.",
-        "The Tools panel of What is slow names it, and so does the trace.",
-    ),
-    "redundant_calls": (
-        "RedundantCalls",
-        "a tool is called again with the same arguments",
-        "Cache the tool's result within a request.",
-        "The trace names the tool. A loop in the agent often follows a change of prompt or model.",
-    ),
-}
-
-
 def alerts(objective_s, target):
-    yield from (_cause(cause, objective_s, target) for cause in _CAUSES)
+    yield from (_cause(cause, objective_s, target) for cause in CAUSES.values() if cause.alert)
     yield _phase_changed()
     yield _warning(
         "HbmNearlyFull",
@@ -142,8 +60,8 @@ def alerts(objective_s, target):
     yield from _own_health()
 
 
-def _cause(cause, objective_s, target):
-    name, summary, lever, check = _CAUSES[cause]
+def _cause(registered, objective_s, target):
+    cause, alert = registered.name, registered.alert
     requests, seconds = (
         count(f'meshtrace_bottleneck_{unit}_total{{cause="{cause}"}}', _WINDOW, _VERDICT)
         for unit in ("requests", "seconds")
@@ -155,16 +73,16 @@ def _cause(cause, objective_s, target):
         Condition(f"{requests} / on ({AGENT}) group_left () ({everything} > 0)", "> 0.3", _VERDICT),
     ]
     when = f"In 10 minutes, `{cause}` is the verdict of over 30% of requests and of at least {_FEWEST}, at 1 s or more each"
-    if cause == "slow_tool":  # As with decode, a healthy agent may spend most of its time there.
+    if alert.only_when_slow:
         conditions.append(Condition(slow_share(objective_s, _WINDOW), f"> {1 - target:.4g}"))
         when += ", and the latency objective is missed"
     return Alert(
-        name,
-        f"{_WHO}: {summary.replace('PHASE', '{{ .Labels.phase }}')}",
+        alert.name,
+        f"{_WHO}: {{{{ .Labels.phase }}}} is slow: {registered.meaning}",
         "Over 30% of the last 10 minutes' requests had this verdict. Each spent VALUE s in {{ .Labels.phase }}.",
-        lever,
+        registered.advice,
         when,
-        check,
+        alert.check,
         tuple(conditions),
         trace_tags=f'{{"meshtrace.bottleneck.cause":"{cause}"}}',
     )
@@ -178,8 +96,8 @@ def _phase_changed():
     return Alert(
         "BindingPhaseChanged",
         f"{_WHO}: {{{{ .Labels.phase }}}} now binds most requests",
-        "It bound VALUE% of the last 30 minutes' requests, and under 20% in the 6 hours before.",
-        "Find what changed: the Releases dashboard sets bundle against bundle.",
+        "It was the bottleneck of VALUE% of the last 30 minutes' requests, and under 20% in the 6 hours before.",
+        "Find what changed: the Releases dashboard compares bundles.",
         "One phase binds over 60% of 30 minutes' requests and at least 20, after under 20% in the 6 hours before",
         "It may be an improvement: when the worst phase shrinks, the next one binds.",
         (
@@ -228,7 +146,7 @@ def _outcomes(name, outcomes, verb, percent, severity, check):
     return Alert(
         name,
         f"{_WHO}: requests {verb}",
-        "That was so for VALUE% of the last 10 minutes' requests.",
+        "VALUE% of the last 10 minutes' requests ended that way.",
         "Fix the commonest reason, or roll back the bundle that brought it.",
         f"Over {percent}% of 10 minutes' requests {verb}, and at least {_FEWEST}",
         check,
@@ -269,7 +187,7 @@ def _own_health():
     yield Alert(
         "Silent",
         "{{ .Labels.service_name }}: meshtrace has stopped reporting",
-        "Nothing has come for VALUE minutes. Until it does, no other alert can fire.",
+        "No metrics have arrived for VALUE minutes. Until they do, no other alert can fire.",
         "Check that the service runs, then the Collector or the scrape.",
         "A service that reported for 30 minutes of the last 2 hours has sent nothing for 10",
         "An idle service still reports. One that was retired stops alerting within 2 hours.",

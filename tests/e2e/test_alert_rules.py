@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from collector import programs
+from meshtrace.diagnosis.causes import CAUSES
 from meshtrace.export import names
 from tests.support import real_engines
 from tests.support.monitoring_files import all_queries, grafana_rules, prometheus_rules
@@ -59,7 +60,10 @@ UP = [gauge("info", 1), gauge("sampler_up", 1, sampler="nvml")]
 LATE = MINUTES - 8
 FIRING = {
     **{
-        name: [*traffic(), *traffic(12, cause=cause, seconds=12 if cause == "slow_tool" else 3, start=LATE)]
+        name: [
+            *traffic(),
+            *traffic(12, cause=cause, seconds=12 if CAUSES[cause].alert.only_when_slow else 3, start=LATE),
+        ]
         for name, cause in CAUSE_ALERTS.items()
     },
     "BindingPhaseChanged": [
@@ -82,6 +86,7 @@ FIRING = {
 QUIET = {
     "healthy and decode-bound": [*UP, *traffic(60)],
     "healthy and tool-bound": [*UP, *traffic(60, "tool", "slow_tool")],
+    "healthy and batching": [*UP, *traffic(60, cause="batching")],
     "brief waits": [*UP, *traffic(60, "admission", "overload", seconds=0.2)],
     "idle, with a bad past": [
         *UP,

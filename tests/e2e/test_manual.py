@@ -7,13 +7,12 @@ import shlex
 import shutil
 import signal
 import subprocess
-from typing import get_args
 
 import pytest
 
-from meshtrace import records
 from meshtrace.export import names
 from meshtrace.integrations import INTEGRATIONS
+from meshtrace.records.timeline import PHASES
 from tests.support import real_engines
 from tests.support.journals import request, write
 from tests.support.real_engines import free_port, http
@@ -108,6 +107,4 @@ def test_the_reference_is_complete():
     assert not missing([metric.prometheus_name for metric in names.METRICS], "outputs.md")
     assert not missing(INTEGRATIONS, "integrations.md")
     assert not missing(re.findall(r'faults\.drop\("(\w+)"', source), "limits.md")
-    assert not missing(
-        get_args(records.Cause) + get_args(records.WarningName) + records.PHASES, "verdicts/README.md"
-    )
+    assert not missing(PHASES, "verdicts.md")

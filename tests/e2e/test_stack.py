@@ -100,8 +100,7 @@ def test_from_a_slow_request_to_an_alert_that_names_the_cause_and_resolves(stack
     alert = until(lambda: notified("firing"), 300, 0.5)
     assert alert["labels"].items() >= {"agent": "answer", "phase": "admission", "cause": "overload"}.items()
     assert (
-        alert["annotations"]["summary"]
-        == "advisor, answer: requests wait in admission, there is more work than slots"
+        alert["annotations"]["summary"] == "advisor, answer: admission is slow: there is more work than slots"
     )
     assert (
         " s in admission." in alert["annotations"]["description"]

@@ -9,15 +9,15 @@ groups:
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Limit admission and reserve a slot for short work. A longer queue will not help.
-      runbook_url: docs/runbook.md#meshtraceoverload
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests wait in {{ .Labels.phase }}, there is more work than slots'
-      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22overload%22%7D
+      lever: Send long prompts to a server of their own, or evaluate them in smaller pieces.
+      runbook_url: docs/runbook.md#meshtraceprefillinterference
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: calls stand still while other calls'' prompts are evaluated'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22prefill_interference%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="overload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) > 0)
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m])) > 0)
         instant: true
         range: false
         refId: A
@@ -27,7 +27,7 @@ groups:
         to: 0
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m]))
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m]))
         instant: true
         range: false
         refId: B
@@ -37,7 +37,7 @@ groups:
         to: 0
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
         instant: true
         range: false
         refId: C
@@ -59,14 +59,14 @@ groups:
     labels:
       severity: warning
     noDataState: OK
-    title: MeshtraceOverload
-    uid: meshtrace-overload
+    title: MeshtracePrefillInterference
+    uid: meshtrace-prefill-interference
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Run fewer or shorter sequences at once, or quantise the KV cache. More slots will make it worse.
+      lever: Give the KV cache more memory, or run fewer or shorter sequences at once.
       runbook_url: docs/runbook.md#meshtracekvpreemption
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is bound by HBM, the engine evicts sequences'
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine evicts sequences for lack of KV memory'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22kv_preemption%22%7D
     condition: FIRE
     data:
@@ -119,119 +119,9 @@ groups:
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Make the weights fit on the GPU. Nothing else will help until they do.
-      runbook_url: docs/runbook.md#meshtraceweightsnotresident
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is bound by PCIe, weights are not resident'
-      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22weights_not_resident%22%7D
-    condition: FIRE
-    data:
-    - datasourceUid: meshtrace-prometheus
-      model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) > 0)
-        instant: true
-        range: false
-        refId: A
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: meshtrace-prometheus
-      model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]))
-        instant: true
-        range: false
-        refId: B
-      refId: B
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: meshtrace-prometheus
-      model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
-        instant: true
-        range: false
-        refId: C
-      refId: C
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A >= 1 && $B >= 5 && $C > 0.3
-        refId: FIRE
-        type: math
-      refId: FIRE
-      relativeTimeRange:
-        from: 600
-        to: 0
-    execErrState: Error
-    for: 2m
-    labels:
-      severity: warning
-    noDataState: OK
-    title: MeshtraceWeightsNotResident
-    uid: meshtrace-weights-not-resident
-  - annotations:
-      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Make the model fit, with fewer bits or a shorter context. A faster GPU of the same size will not help.
-      runbook_url: docs/runbook.md#meshtracepartialoffload
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is bound by DRAM, some layers run on the CPU'
-      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22partial_offload%22%7D
-    condition: FIRE
-    data:
-    - datasourceUid: meshtrace-prometheus
-      model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) > 0)
-        instant: true
-        range: false
-        refId: A
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: meshtrace-prometheus
-      model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]))
-        instant: true
-        range: false
-        refId: B
-      refId: B
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: meshtrace-prometheus
-      model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
-        instant: true
-        range: false
-        refId: C
-      refId: C
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A >= 1 && $B >= 5 && $C > 0.3
-        refId: FIRE
-        type: math
-      refId: FIRE
-      relativeTimeRange:
-        from: 600
-        to: 0
-    execErrState: Error
-    for: 2m
-    labels:
-      severity: warning
-    noDataState: OK
-    title: MeshtracePartialOffload
-    uid: meshtrace-partial-offload
-  - annotations:
-      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Fix the GPU's power limit or cooling. Tuning the model will not help until then.
+      lever: Fix the GPU's power limit or its cooling.
       runbook_url: docs/runbook.md#meshtracegputhrottled
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, the GPU is throttled'
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the GPU''s clock is throttled'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22gpu_throttled%22%7D
     condition: FIRE
     data:
@@ -284,64 +174,9 @@ groups:
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Move the neighbour, or run no more threads than the engine gets cores. Faster memory will not help.
-      runbook_url: docs/runbook.md#meshtracecpucontention
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, the engine waits for a core'
-      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cpu_contention%22%7D
-    condition: FIRE
-    data:
-    - datasourceUid: meshtrace-prometheus
-      model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) > 0)
-        instant: true
-        range: false
-        refId: A
-      refId: A
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: meshtrace-prometheus
-      model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]))
-        instant: true
-        range: false
-        refId: B
-      refId: B
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: meshtrace-prometheus
-      model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
-        instant: true
-        range: false
-        refId: C
-      refId: C
-      relativeTimeRange:
-        from: 600
-        to: 0
-    - datasourceUid: __expr__
-      model:
-        expression: $A >= 1 && $B >= 5 && $C > 0.3
-        refId: FIRE
-        type: math
-      refId: FIRE
-      relativeTimeRange:
-        from: 600
-        to: 0
-    execErrState: Error
-    for: 2m
-    labels:
-      severity: warning
-    noDataState: OK
-    title: MeshtraceCpuContention
-    uid: meshtrace-cpu-contention
-  - annotations:
-      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Raise the container's CPU limit, or run fewer threads.
       runbook_url: docs/runbook.md#meshtracecpuquota
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, the engine is held to its CPU limit'
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine is throttled by its CPU limit'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cpu_quota%22%7D
     condition: FIRE
     data:
@@ -394,9 +229,9 @@ groups:
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Give the engine more RAM, or use a smaller model. More cores will not help.
+      lever: Give the engine more RAM, or use a smaller model.
       runbook_url: docs/runbook.md#meshtracepaging
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow, weights are read back from disk'
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: weights are read back from disk'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22paging%22%7D
     condition: FIRE
     data:
@@ -449,15 +284,15 @@ groups:
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Use one context size for every call, and make room for each model. A longer keep-alive will not help.
-      runbook_url: docs/runbook.md#meshtracereloads
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: the model is loaded again and again'
-      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22reload%22%7D
+      lever: Move other work off the engine's cores, or give it more cores.
+      runbook_url: docs/runbook.md#meshtracecpucontention
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine''s threads wait for a core'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cpu_contention%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="reload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) > 0)
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) > 0)
         instant: true
         range: false
         refId: A
@@ -467,7 +302,7 @@ groups:
         to: 0
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m]))
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]))
         instant: true
         range: false
         refId: B
@@ -477,7 +312,7 @@ groups:
         to: 0
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
         instant: true
         range: false
         refId: C
@@ -499,20 +334,20 @@ groups:
     labels:
       severity: warning
     noDataState: OK
-    title: MeshtraceReloads
-    uid: meshtrace-reloads
+    title: MeshtraceCpuContention
+    uid: meshtrace-cpu-contention
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: 'Keep the model loaded (Ollama: keep_alive=-1).'
-      runbook_url: docs/runbook.md#meshtracecoldloads
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests find the model unloaded'
-      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cold_load%22%7D
+      lever: Add a replica, or lower the number of slots. Batching raises throughput at each caller's cost.
+      runbook_url: docs/runbook.md#meshtracebatching
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: other sequences share each decode step and lengthen it'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22batching%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) > 0)
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="batching"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="batching"}[10m])) > 0)
         instant: true
         range: false
         refId: A
@@ -522,7 +357,7 @@ groups:
         to: 0
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]))
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="batching"}[10m]))
         instant: true
         range: false
         refId: B
@@ -532,7 +367,72 @@ groups:
         to: 0
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="batching"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) > 0)
+        instant: true
+        range: false
+        refId: D
+      refId: D
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3 && $D > 0.01
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceBatching
+    uid: meshtrace-batching
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Make the weights fit in GPU memory.
+      runbook_url: docs/runbook.md#meshtraceweightsnotresident
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the weights cross PCIe for every token'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22weights_not_resident%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
         instant: true
         range: false
         refId: C
@@ -554,14 +454,14 @@ groups:
     labels:
       severity: warning
     noDataState: OK
-    title: MeshtraceColdLoads
-    uid: meshtrace-cold-loads
+    title: MeshtraceWeightsNotResident
+    uid: meshtrace-weights-not-resident
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Keep the prompt's prefix stable, with times, ids and fresh context last.
+      lever: Keep the start of the prompt the same, with times, ids and fresh context last.
       runbook_url: docs/runbook.md#meshtracecachemisses
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: prefill evaluates the same prompt text again'
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: prefill evaluates the same prompt text again'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22prefix_cache_miss%22%7D
     condition: FIRE
     data:
@@ -614,9 +514,174 @@ groups:
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Speed up or cache that tool. A faster model or GPU will not help.
+      lever: Cache the tool's result within a request.
+      runbook_url: docs/runbook.md#meshtraceredundantcalls
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a tool is called again with the same arguments'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22redundant_calls%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceRedundantCalls
+    uid: meshtrace-redundant-calls
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Make the model fit in GPU memory, with fewer bits or a shorter context.
+      runbook_url: docs/runbook.md#meshtracepartialoffload
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: some layers run on the CPU'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22partial_offload%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtracePartialOffload
+    uid: meshtrace-partial-offload
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Use one context size for every call, and make room for each model.
+      runbook_url: docs/runbook.md#meshtracereloads
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the model is loaded again and again'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22reload%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="reload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceReloads
+    uid: meshtrace-reloads
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Speed up or cache that tool, or run its calls at once.
       runbook_url: docs/runbook.md#meshtraceslowtool
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: a tool makes requests miss the latency objective'
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a tool is slow'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22slow_tool%22%7D
     condition: FIRE
     data:
@@ -679,15 +744,15 @@ groups:
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Cache the tool's result within a request.
-      runbook_url: docs/runbook.md#meshtraceredundantcalls
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: a tool is called again with the same arguments'
-      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22redundant_calls%22%7D
+      lever: Add replicas or slots, or shorten the work of the requests ahead.
+      runbook_url: docs/runbook.md#meshtraceoverload
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: there is more work than slots'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22overload%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) > 0)
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="overload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) > 0)
         instant: true
         range: false
         refId: A
@@ -697,7 +762,7 @@ groups:
         to: 0
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]))
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m]))
         instant: true
         range: false
         refId: B
@@ -707,7 +772,7 @@ groups:
         to: 0
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
         instant: true
         range: false
         refId: C
@@ -729,12 +794,67 @@ groups:
     labels:
       severity: warning
     noDataState: OK
-    title: MeshtraceRedundantCalls
-    uid: meshtrace-redundant-calls
+    title: MeshtraceOverload
+    uid: meshtrace-overload
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-      description: It bound {{ printf "%.1f" .Values.A.Value }}% of the last 30 minutes' requests, and under 20% in the 6 hours before.
-      lever: 'Find what changed: the Releases dashboard sets bundle against bundle.'
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Keep the model loaded.
+      runbook_url: docs/runbook.md#meshtracecoldloads
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: requests find the model unloaded'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cold_load%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceColdLoads
+    uid: meshtrace-cold-loads
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: It was the bottleneck of {{ printf "%.1f" .Values.A.Value }}% of the last 30 minutes' requests, and under 20% in the 6 hours before.
+      lever: 'Find what changed: the Releases dashboard compares bundles.'
       runbook_url: docs/runbook.md#meshtracebindingphasechanged
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} now binds most requests'
     condition: FIRE
@@ -973,7 +1093,7 @@ groups:
     uid: meshtrace-latency-burns-slowly
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-      description: That was so for {{ printf "%.1f" .Values.A.Value }}% of the last 10 minutes' requests.
+      description: '{{ printf "%.1f" .Values.A.Value }}% of the last 10 minutes'' requests ended that way.'
       lever: Fix the commonest reason, or roll back the bundle that brought it.
       runbook_url: docs/runbook.md#meshtracefailures
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests fail'
@@ -1018,7 +1138,7 @@ groups:
     uid: meshtrace-failures
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-      description: That was so for {{ printf "%.1f" .Values.A.Value }}% of the last 10 minutes' requests.
+      description: '{{ printf "%.1f" .Values.A.Value }}% of the last 10 minutes'' requests ended that way.'
       lever: Fix the commonest reason, or roll back the bundle that brought it.
       runbook_url: docs/runbook.md#meshtracerejections
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests are rejected'
@@ -1131,7 +1251,7 @@ groups:
     uid: meshtrace-sampler-down
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
-      description: Nothing has come for {{ printf "%.0f" .Values.A.Value }} minutes. Until it does, no other alert can fire.
+      description: No metrics have arrived for {{ printf "%.0f" .Values.A.Value }} minutes. Until they do, no other alert can fire.
       lever: Check that the service runs, then the Collector or the scrape.
       runbook_url: docs/runbook.md#meshtracesilent
       summary: '{{ .Labels.service_name }}: meshtrace has stopped reporting'

@@ -54,8 +54,8 @@ class Reload(Rule):
     cause = Cause(
         "reload",
         "the model is loaded again and again",
-        "The model had served a call shortly before. Either the call changed a load option, such as the "
-        "context size, or another model was loaded in between.",
+        "The model had served a call within five minutes. Either the call changed a load option, such as "
+        "the context size, or another model was loaded in between.",
         "Use one context size for every call, and make room for each model.",
         "#9c36b5",
         "real engines",
@@ -121,7 +121,8 @@ class ColdLoad(Rule):
         "cold_load",
         "requests find the model unloaded",
         "The engine reported a load, or the app marked one. The seconds are those that went neither to the "
-        "network nor to PCIe.",
+        "network nor to PCIe. An engine that reports a little loading on every call must report 0.4 s, "
+        "or start a process.",
         "Keep the model loaded.",
         "#be4bdb",
         "real engines",

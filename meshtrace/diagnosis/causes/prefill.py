@@ -61,8 +61,9 @@ class PrefixCacheMiss(Rule):
     cause = Cause(
         "prefix_cache_miss",
         "prefill evaluates the same prompt text again",
-        "The prompt repeats text of a recent one, by hashes of its sentences, and the engine's count or its "
-        "speed shows that the text was not cached. The seconds are those tokens' share of prefill.",
+        "The prompt repeats text of one of the last four, by hashes of its sentences, and the engine's "
+        "count or its speed shows that the text was not cached. The seconds are those tokens' "
+        "share of prefill.",
         "Keep the start of the prompt the same, with times, ids and fresh context last.",
         "#fab005",
         "real engines",

@@ -28,7 +28,8 @@ class RedundantCalls(_ToolRule):
     cause = Cause(
         "redundant_calls",
         "a tool is called again with the same arguments",
-        "An earlier call of the tool in this request had the same arguments and gave the same result.",
+        "An earlier call of the tool in this request had the same arguments and gave the same result, so a "
+        "poll is no repeat. Only hashes are kept, of small plain values, dataclasses and Pydantic models.",
         "Cache the tool's result within a request.",
         "#74b816",
         "real engines",

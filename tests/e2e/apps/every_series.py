@@ -4,26 +4,25 @@ import contextlib
 import itertools
 import time
 from dataclasses import replace
-from typing import get_args
 
 import meshtrace
-from meshtrace import faults, records
+from meshtrace import faults
+from meshtrace.diagnosis.causes import CAUSES
+from meshtrace.diagnosis.warnings import WARNINGS
 from meshtrace.hardware.host.system import HostSource
 from meshtrace.runtime import worker
 from tests.support.nvml_stand_in import Driver
 
 Driver().add("H100", used=4e10, hbm_bytes_per_s=2e12, rx_bytes_per_s=1e9)
-causes, assess, read = itertools.cycle(get_args(records.Cause)), worker.assess, HostSource.read
+causes, assess, read = itertools.cycle(CAUSES), worker.conclude, HostSource.read
 
 
 def assess_as_told(*arguments):
     found = assess(*arguments)
-    return replace(
-        found, diagnosis=replace(found.diagnosis, cause=next(causes), warnings=get_args(records.WarningName))
-    )
+    return replace(found, diagnosis=replace(found.diagnosis, cause=next(causes), warnings=tuple(WARNINGS)))
 
 
-worker.assess = assess_as_told
+worker.conclude = assess_as_told
 # This host may have no network card, or one that states no speed.
 NETWORK = {"network_rx_bytes": 0, "network_tx_bytes": 0, "network_link_bytes_per_s": 1.25e9}
 HostSource.read = lambda source: read(source) | NETWORK
