@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from meshtrace.calls.layout import Layout
 from meshtrace.calls.response import Response
 from meshtrace.calls.sharing import BYTES_PER_TOKEN, Peer
-from meshtrace.calls.split import Layout
+from meshtrace.engines import UNKNOWN
+from meshtrace.engines.engine import Engine
 from meshtrace.protocols.routes import Route
+from meshtrace.records.conditions import Baseline
+from meshtrace.records.hardware import EngineLoad, ProcessReading
+from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import ModelCall, Outcome
 
 
@@ -27,6 +32,20 @@ class Exchange:
     error_type: str | None = None
     callers_ahead: int = 0  # The client's other calls at this engine when this one began.
     peer_ends_ns: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What is known of the engine around one call, beside its reply."""
+
+    engine: Engine = UNKNOWN
+    loads: tuple[EngineLoad, EngineLoad] | None = None  # From before the call ended, and from after.
+    process: Sequence[tuple[int, ProcessReading]] = ()  # From a little before the call to its end.
+    newest_child_ns: int | None = None
+    overlapped: bool = False  # With another of the client's calls.
+    # By the model's name, which only the request's body gives.
+    facts: Callable[[str], ModelFacts | None] = lambda _: None
+    baseline: Callable[[str], Baseline] = lambda _: Baseline()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Literal
 
 from meshtrace import limits
+from meshtrace.calls.speeds import Speeds
 from meshtrace.engines.observed import Notes
 from meshtrace.records.timeline import PromptReuse
 from meshtrace.units import NS_PER_S
@@ -27,7 +28,12 @@ class ModelHistory:
     load_options: str | None = None
     notes: Notes = field(default_factory=dict)
     uncached_tokens_per_s: float | None = None
+    tokens_per_char: float = 0.25  # Of its prompts, for the calls whose tokens are not counted.
+    speeds: Speeds = field(default_factory=Speeds)
     prompts: deque[Pieces] = field(default_factory=lambda: deque(maxlen=_COMPARED_PROMPTS))
+
+    def may_be_unloaded(self, at_ns: int) -> bool:
+        return self.served_ns is None or at_ns - self.served_ns > _KEEP_ALIVE_NS
 
     def compare_prompt(self, pieces: Pieces) -> PromptReuse | None:
         pieces = pieces[:_COMPARED_PIECES]
@@ -42,9 +48,21 @@ class ModelHistory:
         return PromptReuse(max(repeated, prefix) / total, prefix / total, self.uncached_tokens_per_s)
 
 
+@dataclass
+class EndpointHistory:
+    ended_ns: int | None = None  # When a call of any kind last ended there.
+    model: ModelHistory | None = None  # The one that last generated.
+
+
 class CallHistory:
     def __init__(self) -> None:
         self._models: dict[tuple[str, str], ModelHistory] = {}
+        self._endpoints: dict[str, EndpointHistory] = {}
+
+    def endpoint(self, endpoint: str) -> EndpointHistory:
+        if endpoint not in self._endpoints and len(self._endpoints) >= limits.ENDPOINTS:
+            return EndpointHistory()
+        return self._endpoints.setdefault(endpoint, EndpointHistory())
 
     def model(self, endpoint: str, model: str) -> ModelHistory:
         key = endpoint, model.removesuffix(":latest")

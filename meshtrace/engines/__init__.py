@@ -33,14 +33,21 @@ def of_command(command: Sequence[str]) -> Engine | None:
     return next((PROGRAMS[name] for name in names if name in PROGRAMS), None)
 
 
-def identify(protocol: str, frames: Sequence[Json]) -> Engine:
-    """The engine that sent a reply: by its native protocol, else by its marks in the closing frames."""
+def identify(protocol: str, frames: Sequence[Json], discovered: Engine = UNKNOWN) -> Engine:
+    """The engine that sent a reply: by its native protocol, its marks in the closing frames, or discovery."""
     marked = (engine for engine in ENGINES.values() if any(map(engine.recognises, frames)))
     native = (engine for engine in ENGINES.values() if engine.native_protocol == protocol)
-    return next(native, None) or next(marked, UNKNOWN)
+    return next(native, None) or next(marked, discovered)
+
+
+def answering(metadata: Metadata) -> Engine:
+    """The engine at an endpoint whose replies do not name it.
+
+    Shared routes are left alone: on some servers even /v1/models waits for the model, or cuts off a stream.
+    """
+    pages = ((engine, *engine.own_page) for engine in ENGINES.values() if engine.own_page)
+    return next((engine for engine, path, key in pages if key in metadata.get(path)), UNKNOWN)
 
 
 def look_up(engine: Engine, metadata: Metadata, model: str) -> ModelFacts | None:
-    """Where the replies do not say who sent them, asks as each engine whose replies need not."""
-    asked = [one for one in ENGINES.values() if one.may_be_anonymous] if engine is UNKNOWN else [engine]
-    return next(filter(None, (one.look_up(metadata, model) for one in asked)), None)
+    return (answering(metadata) if engine is UNKNOWN else engine).look_up(metadata, model)

@@ -36,6 +36,7 @@ class Engine:
     programs: tuple[str, ...] = ()  # A program or a Python module, and its subcommand if any.
     variables: tuple[str, ...] = ()  # Those of its environment that `look_up` reads.
     native_protocol: str | None = None
+    own_page: tuple[str, str] | None = None  # A path that only this engine serves, and a key in its JSON.
     # What a user types to change each thing.
     settings: ClassVar[Mapping[Setting, str]] = {}
     # The series on its /metrics page, each with the field of EngineLoad that it gives.
@@ -49,8 +50,10 @@ class Engine:
     claims_memory_at_start = False
     truncates_prompts = False  # It cuts a prompt that is too long, where others refuse it.
     holds_back_tool_calls = False  # A tool call is sent in one piece, once all of it is generated.
+    streams_by_step = False  # A frame holds all the tokens of one step.
+    serves_choices = True  # It honours `n`.
+    loads_on_demand = False  # A call may find its model unloaded.
     loads_in_a_child = False  # Each load starts a process.
-    may_be_anonymous = False  # Some of its replies carry no mark.
     serves_model_facts = False  # Any client can ask for a model's shape, with no access to its file.
 
     def recognises(self, frame: Json) -> bool:
@@ -75,6 +78,9 @@ class Engine:
         self, seen: Observed, ready_ns: int, prefill_ns: int, decode_ns: int, notes: Notes
     ) -> Remainder:
         """Accounts for the time between the model being ready and the call's end that no timing covers."""
-        if seen.reply.queue_s is not None:
-            return Remainder(to_ns(seen.reply.queue_s))
-        return Remainder(seen.as_wait(seen.decode_start_ns(decode_ns) - prefill_ns - ready_ns))
+        # An engine's own figure may begin only once the step in progress, perhaps a long prefill, has ended.
+        gap_ns, reported_ns = (
+            seen.decode_start_ns(decode_ns) - prefill_ns - ready_ns,
+            to_ns(seen.reply.queue_s),
+        )
+        return Remainder(reported_ns + seen.as_wait(gap_ns - reported_ns))

@@ -1,4 +1,4 @@
-"""llama.cpp's server. It reports prefill and decode on every route, but not the wait for a slot."""
+"""llama.cpp's server. It reports prefill and decode on most routes, but not the wait for a slot."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
+from meshtrace.engines import weights
+from meshtrace.engines.command_line import option, positive
 from meshtrace.engines.engine import Engine, Setting
 from meshtrace.engines.metadata import Metadata
-from meshtrace.json_fields import Json, child, count, figure
-from meshtrace.models import gguf
+from meshtrace.json_fields import Json, child, count, name
+from meshtrace.models import gguf_facts
+from meshtrace.protocols import llama_cpp
 from meshtrace.protocols.reply import Reply
 from meshtrace.records.model import ModelFacts
 
@@ -18,6 +21,8 @@ class LlamaServer(Engine):
     name = native_protocol = "llama.cpp"
     title = "llama-server"
     programs = ("llama-server", "llama serve")
+    variables = ("LLAMA_ARG_THREADS",)
+    own_page = ("/props", "default_generation_settings")
     settings: ClassVar[Mapping[Setting, str]] = {
         "context": "--ctx-size",
         "gpu_layers": "--n-gpu-layers",
@@ -37,23 +42,24 @@ class LlamaServer(Engine):
         "llamacpp:requests_deferred": "waiting",
         "llamacpp:kv_cache_usage_ratio": "kv_used_share",
         "llamacpp:prompt_tokens_total": "prompt_tokens",
-        "llamacpp:prompt_seconds_total": "prefill_s",
-        "llamacpp:tokens_predicted_seconds_total": "decode_s",
-        "llamacpp:tokens_predicted_total": "output_tokens",
     }
     batches = offloads_to_cpu = True
 
     def recognises(self, frame: Json) -> bool:
-        return bool(child(frame, "timings"))
+        # Ollama gives `timings` too, and its fingerprint begins with "fp_".
+        fingerprint = name(frame, "system_fingerprint") or ""
+        return bool(child(frame, "timings")) and not fingerprint.startswith("fp_")
 
     def read_timings(self, frame: Json, reply: Reply) -> None:
         timings = child(frame, "timings")
         if not timings:
             return
-        reply.prefill_s = figure(timings, "prompt_ms", 1e-3)
-        reply.decode_s = figure(timings, "predicted_ms", 1e-3)
-        reply.output_tokens = count(timings, "predicted_n")
-        reply.drafted = bool(count(timings, "draft_n"))
+        llama_cpp.read_durations(frame, reply)
+        reply.output_tokens = count(timings, "predicted_n")  # Of one choice, as all its figures are.
+        reply.drafted, reply.drafted_is_known = bool(count(timings, "draft_n")), True
+        accepted = count(timings, "draft_n_accepted") if reply.drafted else 0
+        if reply.output_tokens and accepted is not None:
+            reply.decode_steps = max(reply.output_tokens - accepted - 1, 0)
         # `prompt_n` is only what was evaluated.
         evaluated, cached = count(timings, "prompt_n"), count(timings, "cache_n")
         if evaluated is not None:
@@ -61,19 +67,19 @@ class LlamaServer(Engine):
             reply.cached_tokens = reply.input_tokens - evaluated
 
     def look_up(self, metadata: Metadata, model: str) -> ModelFacts | None:
-        props = metadata.get("/props")
-        if not props:
+        props, command = metadata.get("/props"), metadata.command  # An API key may guard the first.
+        facts = weights.gguf_file(metadata, props.get("model_path") or option(command, "-m", "--model"))
+        if not (props or facts):
             return None
-        path = (
-            metadata.local_path(name_of_file)
-            if isinstance(name_of_file := props.get("model_path"), str)
-            else None
-        )
-        facts = metadata.remember(path, lambda: gguf.read_facts(path)) if path else None
+        cache_types = (option(command, f"-ct{part}", f"--cache-type-{part}") or "f16" for part in "kv")
+        value_bits = [8 * (gguf_facts.tensor_bytes(one.upper(), [256]) or 512) / 256 for one in cache_types]
         return replace(
-            facts or ModelFacts(),
-            slots=count(props, "total_slots"),
-            context_tokens=count(child(props, "default_generation_settings"), "n_ctx"),
+            weights.with_kv_bits(facts or ModelFacts(), sum(value_bits) / 2),
+            slots=count(props, "total_slots") or positive(option(command, "-np", "--parallel")),
+            context_tokens=count(child(props, "default_generation_settings"), "n_ctx") or None,
+            threads=positive(
+                option(command, "-t", "--threads") or metadata.environment.get("LLAMA_ARG_THREADS")
+            ),
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from meshtrace.protocols.reply import Reply
 from meshtrace.protocols.request_body import RequestBody
@@ -16,6 +16,7 @@ Notes = dict[str, float]  # What an engine's code keeps about one model, from ca
 SHORTEST_QUEUE_NS = NS_PER_S // 10
 # A peer's reply reaches its client this much after the slot is free again.
 HANDOVER_NS = NS_PER_S // 20
+SHORTEST_LOAD_S = 0.4  # A load starts a process and polls it.
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,26 @@ class Observed:
     peer_ends_ns: Sequence[int] = ()  # Of this process's other calls that ended during this one.
     newest_child_ns: int | None = None  # When the engine last started a process, where we can see it.
     last_served_ns: int | None = None  # When the previous call to this model ended.
+    loaded_ns: int | None = None  # When its last load ended.
+    may_load: bool = False  # The model may have been unloaded, and a load would not show.
+    swapped: bool = False  # The previous call at this endpoint was to another model.
+    process_seen: bool = False
+    engine_was: Literal["idle", "busy"] | None = None  # Just before the call, with none of ours.
+    slots: int | None = None
+    overlapped: bool = False  # Another of this process's calls was at the engine at some time during it.
+    sequences: int = 1
+    reasoning_frames: int = 0
+
+    @property
+    def contended(self) -> bool:
+        return bool(self.callers_ahead or self.peer_ends_ns)
 
     def decode_start_ns(self, decode_ns: int) -> int:
         return min(self.first_token_ns or self.end_ns, self.end_ns - decode_ns)
 
     def as_wait(self, gap_ns: int) -> int:
         """The gap, or zero where it is no more than a call's fixed cost."""
-        contended = self.callers_ahead or self.peer_ends_ns
-        return gap_ns if gap_ns > (HANDOVER_NS / 5 if contended else SHORTEST_QUEUE_NS) else 0
+        return gap_ns if gap_ns > (HANDOVER_NS / 5 if self.contended else SHORTEST_QUEUE_NS) else 0
 
 
 class Remainder(NamedTuple):

@@ -8,16 +8,26 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
+from meshtrace.engines import weights
+from meshtrace.engines.command_line import positive
 from meshtrace.engines.engine import Engine, Setting
 from meshtrace.engines.metadata import Metadata
-from meshtrace.engines.observed import HANDOVER_NS, SHORTEST_QUEUE_NS, Notes, Observed, Remainder
+from meshtrace.engines.observed import (
+    HANDOVER_NS,
+    SHORTEST_LOAD_S,
+    SHORTEST_QUEUE_NS,
+    Notes,
+    Observed,
+    Remainder,
+)
 from meshtrace.json_fields import Json, child, children, count, figure, name
 from meshtrace.models import gguf_facts
+from meshtrace.protocols import llama_cpp
+from meshtrace.protocols.reply import Reply
 from meshtrace.records.model import ModelFacts
 from meshtrace.units import NS_PER_S, to_ns
 
-# It reads a model's header on every call, which takes up to 130 ms. A load starts a process and polls it.
-_SHORTEST_LOAD_S = 0.4
+# It reads a model's header on every call, which takes up to 130 ms.
 _LOAD_TO_WARM_RATIO = 3
 # The most that sampling a token takes, plainly and under a grammar, with the largest vocabularies in use.
 _MOST_SAMPLING_S = {False: 0.005, True: 0.06}
@@ -27,6 +37,8 @@ class Ollama(Engine):
     name = native_protocol = "ollama"
     title = "Ollama"
     programs = ("ollama",)
+    variables = ("OLLAMA_NUM_PARALLEL", "HOME")
+    own_page = ("/api/version", "version")
     settings: ClassVar[Mapping[Setting, str]] = {
         "context": "num_ctx",
         "gpu_layers": "num_gpu",
@@ -42,16 +54,24 @@ class Ollama(Engine):
         "weight_format": "ollama create --quantize",
     }
     offloads_to_cpu = truncates_prompts = holds_back_tool_calls = True
-    serves_in_turn = loads_in_a_child = serves_model_facts = True
+    serves_in_turn = loads_on_demand = loads_in_a_child = serves_model_facts = True
+    serves_choices = False
 
     def recognises(self, frame: Json) -> bool:
         return frame.get("system_fingerprint") == "fp_ollama"
+
+    def read_timings(self, frame: Json, reply: Reply) -> None:
+        """Newer versions give them on /v1 too. Their `prompt_n` includes cached tokens, so it is not read."""
+        llama_cpp.read_durations(frame, reply)
 
     def look_up(self, metadata: Metadata, model: str) -> ModelFacts | None:
         loaded = loaded_entry(metadata, model)
         # /api/show parses the model's file on every call, so it is asked once for each digest.
         facts = metadata.remember((model, name(loaded, "digest")), lambda: _shape(metadata, model))
         allocated, on_gpu = figure(loaded, "size"), figure(loaded, "size_vram")
+        # It does not start without HOME, so that shows whether its environment could be read.
+        if facts and "HOME" in metadata.environment:
+            facts = replace(facts, slots=positive(metadata.environment.get("OLLAMA_NUM_PARALLEL")) or 1)
         if not allocated or on_gpu is None:
             return facts
         return replace(
@@ -67,7 +87,7 @@ class Ollama(Engine):
     def really_loaded(self, load_s: float, seen: Observed, notes: Notes) -> bool:
         # Callers that arrive together read the header at once, on the same cores.
         warm_s = notes.get("warm_load_s", 0) * max(_LOAD_TO_WARM_RATIO, 1 + seen.callers_ahead)
-        loaded = load_s >= max(_SHORTEST_LOAD_S, warm_s)
+        loaded = load_s >= max(SHORTEST_LOAD_S, warm_s)
         if (runner_ns := seen.newest_child_ns) is not None:
             if seen.start_ns <= runner_ns <= seen.start_ns + to_ns(load_s):
                 loaded = True
@@ -138,6 +158,18 @@ def smallest_chat_model(metadata: Metadata) -> str | None:
 
 def _shape(metadata: Metadata, model: str) -> ModelFacts | None:
     shown = metadata.post("/api/show", {"model": model})
+    if not child(shown, "model_info") or children(shown, "tensors"):
+        return _from_tensors(shown)
+    # Newer versions list the tensors only beside the whole tokenizer, so the file is cheaper to read.
+    blob = re.search(r"^FROM (.+)$", str(shown.get("modelfile")), re.MULTILINE)
+    return (
+        weights.gguf_file(metadata, blob and blob[1].strip())
+        or _from_tensors(metadata.post("/api/show", {"model": model, "verbose": True}))
+        or gguf_facts.facts(child(shown, "model_info"), [])  # Remembered, so that it is not asked again.
+    )
+
+
+def _from_tensors(shown: Json) -> ModelFacts | None:
     tensors = []
     for tensor in children(shown, "tensors"):
         shape = tensor.get("shape")

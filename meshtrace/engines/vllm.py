@@ -1,23 +1,29 @@
-"""vLLM. Its replies have timings only with --enable-per-request-metrics."""
+"""vLLM. With default flags its timings are on its metrics page, and not in its replies."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
+from meshtrace.engines import weights
+from meshtrace.engines.command_line import option, positive
 from meshtrace.engines.engine import Engine, Setting
 from meshtrace.engines.metadata import Metadata
 from meshtrace.json_fields import Json, child, children, count, figure
-from meshtrace.models import safetensors
 from meshtrace.protocols.reply import Reply
 from meshtrace.records.model import ModelFacts
+
+_BLOCK_SIZE = re.compile(r'^vllm:cache_config_info.*[{,]block_size="(\d+)"', re.MULTILINE)
 
 
 class Vllm(Engine):
     name = "vllm"
     title = "vLLM"
     programs = ("vllm",)
+    variables = ("OMP_NUM_THREADS", *weights.HUB_VARIABLES)
+    own_page = ("/version", "version")
     settings: ClassVar[Mapping[Setting, str]] = {
         "context": "--max-model-len",
         "kv_memory": "--kv-cache-memory-bytes",
@@ -47,8 +53,10 @@ class Vllm(Engine):
         "vllm:request_decode_time_seconds_sum": "decode_s",
         "vllm:request_prompt_tokens_sum": "input_tokens",
         "vllm:request_generation_tokens_sum": "output_tokens",
+        "vllm:request_prefill_kv_computed_tokens_sum": "evaluated_input_tokens",
+        "vllm:request_num_preemptions_sum": "finished_preemptions",
     }
-    batches = tensor_parallel = claims_memory_at_start = may_be_anonymous = True
+    batches = tensor_parallel = claims_memory_at_start = streams_by_step = True
 
     def recognises(self, frame: Json) -> bool:
         timed = "time_to_first_token_ms" in child(frame, "metrics")
@@ -61,6 +69,7 @@ class Vllm(Engine):
             reply.prefill_s = figure(metrics, "time_to_first_token_ms", 1e-3)  # It excludes the queue.
             reply.decode_s = figure(metrics, "generation_time_ms", 1e-3)
             reply.drafted = bool(child(metrics, "speculative_decoding"))
+            reply.drafted_is_known = True
 
     def look_up(self, metadata: Metadata, model: str) -> ModelFacts | None:
         served = [
@@ -69,12 +78,14 @@ class Vllm(Engine):
         entry = next((entry for entry in served if entry.get("id") == model or not model), None)
         if entry is None:
             return None
-        root = entry.get("root")
-        folder = None
-        if isinstance(root, str) and metadata.resolve is not None:
-            folder = metadata.local_path(root) or safetensors.cached_snapshot(root)
-        facts = metadata.remember(folder, lambda: safetensors.read_facts(folder)) if folder else None
-        return replace(facts or ModelFacts(), context_tokens=count(entry, "max_model_len"))
+        block = _BLOCK_SIZE.search(metadata.text("/metrics"))
+        return replace(
+            weights.served_by_torch(metadata, entry.get("root")) or ModelFacts(),
+            context_tokens=count(entry, "max_model_len"),
+            cache_block_tokens=positive(block[1] if block else None),
+            slots=positive(option(metadata.command, "--max-num-seqs")),
+            threads=positive(metadata.environment.get("OMP_NUM_THREADS")),
+        )
 
 
 ENGINE = Vllm()

@@ -1,6 +1,6 @@
 """Follows a reply as it arrives: one JSON document, JSON lines, or server-sent events.
 
-Only the first token's frame and the last few are parsed. The rest are counted.
+Only the first frame and the last few are parsed. The rest are counted.
 """
 
 from __future__ import annotations
@@ -18,14 +18,18 @@ _KEPT_FRAMES = 6  # The finish reason, the usage and the timings may each have a
 _FEW_LINES = 4 * _KEPT_FRAMES  # An event may take up to four lines.
 _DONE = b"[DONE]"
 _TEXT = re.compile(rb'"(?:content|response|text)":\s*"[^"]|output_text\.delta"')
+_REASONING = re.compile(rb'"(?:thinking|reasoning|reasoning_content)":\s*"[^"]|reasoning\w*\.delta"')
+_TOOL_CALL = re.compile(
+    rb'"tool_calls":\s*\[\s*\{|function_call_arguments|"type":\s*"(?:tool_use|input_json_delta)"'
+)
 _TOKEN = re.compile(
-    _TEXT.pattern
-    + rb'|"(?:thinking|reasoning|reasoning_content|refusal|delta)":\s*"[^"]|"tool_calls":\s*\[\s*\{'
+    b"|".join((_TEXT.pattern, _REASONING.pattern, _TOOL_CALL.pattern, rb'"(?:refusal|delta|token)":\s*"[^"]'))
 )
 # What sets a frame with figures or an ending apart from one that only holds a token.
 _FIGURES = re.compile(
-    rb'(?:finish_reason|status)":\s*"|(?:usage|timings|metrics)":\s*\{|(?:done|stop)":\s*true'
+    rb'(?:finish_reason|stop_reason|status)":\s*"|(?:usage|timings|metrics)":\s*\{|(?:done|stop)":\s*true'
 )
+_REPEAT = re.compile(rb'\.(?:done|completed|incomplete)"')  # These events repeat text that has been sent.
 _ERROR = re.compile(rb'\{\s*"(?:error":\s*["{]|object":\s*"error"|type":\s*"error")')
 
 
@@ -40,6 +44,7 @@ class Frames:
         self._partial = bytearray()
         self._document: bytearray | None = None  # Set once the body proves to be indented JSON.
         self._tail: deque[tuple[bytes, int]] = deque(maxlen=_KEPT_FRAMES)
+        self._opening = b""  # Anthropic's protocol counts the prompt there.
         self._last_ns = 0
         self._failed = False
         self._done = False
@@ -50,6 +55,7 @@ class Frames:
         self.first_token_is_tool_call = False
         self.last_token_ns: int | None = None
         self.token_frames = 0
+        self.reasoning_frames = 0  # Those before the first text.
 
     @property
     def streamed(self) -> bool:
@@ -81,6 +87,8 @@ class Frames:
             self._tail.append((bytes(self._document), self._last_ns))
 
         reply, closing = Reply(size_bytes=self._pulled.size_bytes), []
+        if self.count > _KEPT_FRAMES and self._opening:
+            self._route.read(parse(self._opening) or {}, reply)
         for position, (payload, _) in enumerate(self._tail):
             if (position == 0 or _FIGURES.search(payload)) and (frame := parse(payload)) is not None:
                 self._route.read(frame, reply)
@@ -91,7 +99,7 @@ class Frames:
         # The frames that close a stream hold no token.
         for payload, at_ns in reversed(self._tail):
             self.last_token_ns = at_ns
-            if not self.token_frames or (_TOKEN.search(payload) and b'.done"' not in payload):
+            if not self.token_frames or (_TOKEN.search(payload) and not _REPEAT.search(payload)):
                 break
             self.token_frames -= 1
         return reply, closing
@@ -123,6 +131,8 @@ class Frames:
 
     def _take_frame(self, payload: bytes, at_ns: int) -> None:
         self.count += 1
+        if self.count == 1 and b'"message_start"' in payload:
+            self._opening = payload
         self._tail.append((payload, at_ns))
         if _ERROR.match(payload):
             self._failed = True
@@ -134,11 +144,11 @@ class Frames:
             self.token_frames += 1
             if _TEXT.search(payload):
                 self.first_text_ns = at_ns
+            elif _REASONING.search(payload):
+                self.reasoning_frames += 1
             if self.first_token_ns is None:
                 self.first_token_ns = at_ns
-                self.first_token_is_tool_call = self.first_text_ns is None and (
-                    b'"tool_calls"' in payload or b"function_call" in payload
-                )
+                self.first_token_is_tool_call = not self.first_text_ns and bool(_TOOL_CALL.search(payload))
 
     @staticmethod
     def _grow(buffer: bytearray, data: bytes) -> None:

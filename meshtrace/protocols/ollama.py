@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from meshtrace.json_fields import Json, count, figure, name
-from meshtrace.protocols.reply import Reply
+from meshtrace.json_fields import Json, child, count, figure, name
+from meshtrace.protocols.reply import Reply, chars
 
 # Request options that take effect only when the model is loaded again.
 LOAD_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread")
@@ -18,6 +18,9 @@ def read_generation(frame: Json, reply: Reply) -> None:
     reply.input_tokens = count(frame, "prompt_eval_count")
     reply.cached_tokens = count(frame, "prompt_eval_cached_count")
     reply.output_tokens = count(frame, "eval_count")
+    message = child(frame, "message") or frame
+    reply.reasoning_chars = chars(message, "thinking")
+    reply.answer_chars = chars(message, "content", "response", "tool_calls")
     reply.total_s = figure(frame, "total_duration", 1e-9)
     reply.load_s = figure(frame, "load_duration", 1e-9)
     reply.prefill_s = figure(frame, "prompt_eval_duration", 1e-9)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from meshtrace.json_fields import Json
-from meshtrace.protocols import llama_cpp, ollama, openai
+from meshtrace.protocols import anthropic, llama_cpp, ollama, openai
 from meshtrace.protocols.reply import Reply
 from meshtrace.records.timeline import EMBEDDINGS, PULL
 
@@ -30,15 +30,21 @@ _ROUTES = (
     Route("/chat/completions", "chat", "openai", openai.read_completion, ("messages",)),
     Route("/completions", "text_completion", "openai", openai.read_completion, ("prompt",)),
     Route("/responses", "chat", "openai", openai.read_response, ("model",)),
+    Route("/v1/messages", "chat", "anthropic", anthropic.read_message, ("model",)),
     Route("/embeddings", EMBEDDINGS, "openai", openai.read_embedding, ("input", "content")),
     Route("/embedding", EMBEDDINGS, "llama.cpp", openai.read_embedding, ("input", "content")),
     Route("/completion", "text_completion", "llama.cpp", llama_cpp.read_completion, ("prompt",)),
     Route("/infill", "text_completion", "llama.cpp", llama_cpp.read_completion, ("input_prefix",)),
 )
 SUFFIXES = tuple(route.suffix for route in _ROUTES)
+# Any other route is a model call if it is sent a prompt, and streams tokens back.
+PROMPT_KEYS = ("prompt", "messages", "inputs", "contents", "sampling_params")
+UNLISTED = Route("", "text_completion", "unknown", openai.read_completion, PROMPT_KEYS)
 
 
 def match(path: str) -> tuple[Route, str]:
-    """For a path that ends in one of SUFFIXES: its route, and the prefix that a gateway put before it."""
-    route = next(route for route in _ROUTES if path.endswith(route.suffix))
+    """A path's route, and the prefix that a gateway put before it."""
+    route = next((route for route in _ROUTES if path.endswith(route.suffix)), None)
+    if route is None:
+        return UNLISTED, ""
     return route, path.removesuffix(route.suffix).removesuffix("/v1")

@@ -91,6 +91,8 @@ class ModelCall:
     protocol: str | None = None  # Of a call on the wire.
     rhythm: Rhythm | None = None
     sharing: Sharing | None = None
+    estimated_input_tokens: int | None = None  # From the prompt's length, where the engine gave no count.
+    preemptions: int | None = None  # Of this call, by the engine's own count.
 
     @property
     def provider(self) -> str:
@@ -120,7 +122,7 @@ class Span:
     size_bytes: int | None = None  # Of a download.
     call: ModelCall | None = None
     unlisted_pauses_ns: int = 0  # A stored span may have only the sum of its pauses.
-    cpu_ns: int | None = None  # The CPU time of its thread meanwhile, where it began and ended on one.
+    cpu_ns: int | None = None  # The CPU time that the process used in it, outside its children.
 
     @property
     def duration_s(self) -> float:

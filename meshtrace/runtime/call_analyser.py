@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from operator import attrgetter
 from time import monotonic_ns
@@ -12,10 +13,12 @@ from weakref import WeakKeyDictionary
 
 from meshtrace import gil
 from meshtrace.calls.analysis import analyse
+from meshtrace.calls.exchange import Surroundings
 from meshtrace.calls.history import CallHistory
 from meshtrace.calls.sharing import BYTES_PER_TOKEN, Peer, sharing
 from meshtrace.discovery.service import Discovery
 from meshtrace.records.timeline import EMBEDDINGS, PULL
+from meshtrace.runtime.baseline_store import BaselineStore
 from meshtrace.tracing.calls import Traffic, WireCall
 from meshtrace.tracing.spans import LiveRequest
 
@@ -24,7 +27,8 @@ _MOST_PEERS = 128  # Of those that have ended, and of those in flight. The engin
 
 
 class CallAnalyser:
-    def __init__(self, discovery: Discovery) -> None:
+    def __init__(self, discovery: Discovery, baselines: BaselineStore) -> None:
+        self._baselines = baselines
         self._discovery = discovery
         self._history = CallHistory()
         self._peers: WeakKeyDictionary[Traffic, deque[Peer]] = WeakKeyDictionary()
@@ -44,11 +48,26 @@ class CallAnalyser:
                     call.analysed = replace(analysed, call=replace(analysed.call, sharing=found))
 
     def _analyse(self, call: WireCall) -> None:
-        child_ns = self._discovery.newest_child_ns(call.endpoint, call.start_ns, call.end_ns)
-        analysed = call.analysed = analyse(call.take_exchange(), self._history, child_ns)
+        exchange = call.take_exchange()
+        analysed = call.analysed = analyse(exchange, self._history, self._surroundings(call))
         if analysed and analysed.call.operation not in (EMBEDDINGS, PULL) and not analysed.error_type:
             peers = self._peers.setdefault(call.traffic, deque(maxlen=_REMEMBERED_PEERS))
             peers.append(analysed.as_peer(call.start_ns, call.end_ns, call.body_bytes))
+
+    def _surroundings(self, call: WireCall) -> Surroundings:
+        discovery, place = self._discovery, (call.endpoint, call.start_ns, call.end_ns)
+        if call.route.operation in (EMBEDDINGS, PULL):
+            return Surroundings(discovery.engine_at(*place))
+        others = self._others(Peer(call.start_ns, call.end_ns, 0), call.traffic)
+        return Surroundings(
+            discovery.engine_at(*place),
+            discovery.loads_around(*place),
+            discovery.samples(*place),
+            discovery.newest_child_ns(*place),
+            overlapped=bool(call.callers_ahead) or any(peer.end_ns > call.start_ns for peer in others),
+            facts=partial(discovery.known_facts, call.endpoint),
+            baseline=partial(self._baselines.latest, call.endpoint),
+        )
 
     def _others(self, own: Peer, traffic: Traffic) -> Iterator[Peer]:
         found = 0

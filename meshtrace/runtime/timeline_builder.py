@@ -10,7 +10,7 @@ from operator import attrgetter, itemgetter
 
 from meshtrace import faults, gil, limits
 from meshtrace.calls.exchange import AnalysedCall
-from meshtrace.calls.split import Layout
+from meshtrace.calls.layout import Layout
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import EMBEDDINGS, PULL, Interval, ModelCall, Phase, Span, Timeline
 from meshtrace.records.verdict import SpanIdentity

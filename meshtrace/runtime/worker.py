@@ -50,7 +50,7 @@ class Worker:
         self._metrics = metrics
         self._sinks = sinks
         self._subscribers = subscribers
-        self._calls = CallAnalyser(discovery)
+        self._calls = CallAnalyser(discovery, baselines)
         self._requests = RequestHistory()
         self._stopped = False
         self._ticked_at = time.monotonic()

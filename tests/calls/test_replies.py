@@ -12,6 +12,7 @@ from meshtrace.protocols.frames import Frames
 from meshtrace.protocols.request_body import read_request_body
 from meshtrace.records.hardware import EngineLoad
 from tests.support.canned_engine import REPLIES, Answer
+from tests.support.exchanges import events
 
 RECORDED = {
     "ollama-chat": ("/api/chat", "ollama", True),
@@ -23,6 +24,18 @@ RECORDED = {
     "llama-v1-completions": ("/v1/completions", "llama.cpp", True),
     "llama-v1-responses": ("/v1/responses", "unknown", False),
     "llama-completion": ("/completion", "llama.cpp", True),
+    "llama-v1-messages": ("/v1/messages", "unknown", False),
+    "ollama-0.24-chat": ("/api/chat", "ollama", True),
+    "ollama-0.24-v1-chat": ("/v1/chat/completions", "ollama", False),
+    "ollama-0.24-v1-messages": ("/v1/messages", "unknown", False),
+    "vllm-v1-responses": ("/v1/responses", "unknown", False),
+    "vllm-v1-messages": ("/v1/messages", "unknown", False),
+}
+WITHOUT_USAGE = {
+    "vllm": "vllm",
+    "mlx-lm": "mlx-lm",
+    "llama-cpp-python": "unknown",
+    "transformers": "unknown",
 }
 
 
@@ -38,10 +51,6 @@ def read(path, body, cuts=()):
     return follow(path, body, cuts)[1:]
 
 
-def events(*frames):
-    return b"".join(b"data: %s\n\n" % json.dumps(frame).encode() for frame in frames) + b"data: [DONE]\n\n"
-
-
 @pytest.mark.parametrize("form", ["json", "stream"])
 @pytest.mark.parametrize("name", RECORDED)
 def test_real_replies(name, form):
@@ -50,6 +59,33 @@ def test_real_replies(name, form):
     assert (sender.name, reply.complete, reply.failed, reply.output_tokens) == (engine, True, False, 8)
     assert reply.input_tokens and bool(reply.prefill_s and reply.decode_s) == timed
     assert frames.streamed == (form == "stream")
+
+
+@pytest.mark.parametrize("name", WITHOUT_USAGE)
+def test_a_real_stream_without_usage_has_a_frame_for_each_token(name):
+    whole, stream = (
+        follow("/v1/chat/completions", (REPLIES / f"{name}-v1-chat.{form}").read_bytes())
+        for form in ("json", "stream")
+    )
+    assert whole[0].name == stream[0].name == WITHOUT_USAGE[name]
+    assert (whole[1].output_tokens, stream[1].complete, stream[2].token_frames) == (8, True, 8)
+
+
+@pytest.mark.parametrize("engine", ["llama", "vllm"])
+def test_the_events_that_repeat_a_response_s_text_are_no_tokens(engine):
+    assert (
+        read("/v1/responses", (REPLIES / f"{engine}-v1-responses.stream").read_bytes())[1].token_frames == 8
+    )
+
+
+def test_anthropic_s_input_tokens_include_the_cached_ones():
+    reply, frames = read("/v1/messages", (REPLIES / "llama-v1-messages.stream").read_bytes())
+    assert (reply.input_tokens, reply.cached_tokens, reply.finish_reason) == (41, 40, "length")
+    assert frames.token_frames == 8
+
+
+def test_a_cached_count_of_zero_on_the_responses_route_is_not_believed():
+    assert read("/v1/responses", (REPLIES / "ollama-v1-responses.json").read_bytes())[0].cached_tokens is None
 
 
 @given(st.sampled_from(sorted(RECORDED)), st.sets(st.integers(0, 900), max_size=40), st.booleans())
@@ -100,7 +136,7 @@ def test_vllm_s_metrics_on_the_usage_chunk():
 
 def test_engines_own_metrics():
     assert parse_load((REPLIES / "llama-metrics.txt").read_text()) == EngineLoad(
-        running=0, waiting=0, prompt_tokens=51, prefill_s=0.49, decode_s=1.11, output_tokens=64
+        running=0, waiting=0, prompt_tokens=51
     )
     page = """
 vllm:num_requests_running{engine="0",model_name="m"} 3.0
@@ -127,6 +163,34 @@ def test_a_changed_start_is_told_from_a_changed_end():
     assert reuse(f"At 1. {manual}", f"At 2. {manual}") == (1, 0)
     assert reuse(f"{manual} At 1.", f"{manual} At 2.") == (1, 1)
     assert reuse(manual, manual.replace("Rule", "Law")) == (0, 0)
+
+
+RULES = "".join(f"Rule {number} applies to savings of every kind. " for number in range(40))
+TOOLS = [
+    {"name": f"tool_{number}", "description": RULES.replace("Rule", f"Use {number}")} for number in range(3)
+]
+QUESTION = {"role": "user", "content": "How much?"}
+
+
+def tool_result(text):
+    return {"role": "user", "content": [{"type": "tool_result", "content": [{"type": "text", "text": text}]}]}
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda time: {"system": [{"type": "text", "text": f"{time} {RULES}"}], "messages": [QUESTION]},
+        lambda time: {"tools": TOOLS, "messages": [{"role": "system", "content": time}, QUESTION]},
+        lambda time: {"messages": [{"role": "user", "content": time}, tool_result(RULES)]},
+    ],
+    ids=["system blocks", "tools", "a tool's result"],
+)
+def test_a_shifted_prefix_is_found_in_every_part_of_a_prompt(ask):
+    known, route = ModelHistory(), routes.match("/v1/messages")[0]
+    for time in ("It is 1 o'clock.", "It is 2 o'clock."):
+        body = read_request_body(route, json.dumps({"model": "m", **ask(time)}).encode())
+        reuse = known.compare_prompt(body.pieces)
+    assert reuse.repeated_share > 0.9 and reuse.prefix_share == 0
 
 
 @pytest.mark.parametrize("name", ["ollama-chat", "llama-v1-chat"])

@@ -86,12 +86,3 @@ def test_a_missing_figure_is_not_taken_for_a_queue():
 
 def test_figures_longer_than_the_call_are_not_believed():
     assert stages(0.1, ollama(2.3)) == {}
-
-
-def test_without_timings_tokens_split_the_call():
-    assert stages(3, Reply(), first_s=1) == {"prefill": 1, "decode": 2}
-    assert stages(6, Reply(), first_s=4, peers_s=[3.8]) == {
-        "engine_queue": 3.8,
-        "prefill": 0.2,
-        "decode": 2,
-    }

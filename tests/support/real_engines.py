@@ -69,7 +69,7 @@ def conda_program(prefix_name, program, *packages):
 
 
 def uv(*arguments):
-    subprocess.run([sys.executable, "-m", "uv", "--quiet", "--native-tls", *arguments], check=True)
+    subprocess.run([sys.executable, "-m", "uv", "--quiet", "--system-certs", *arguments], check=True)
 
 
 def vllm_program():
@@ -89,6 +89,18 @@ def vllm_program():
         (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {VLLM_VERSION}+cpu\n")
         (prefix / "ready").touch()
     return str(prefix / "bin" / "vllm")
+
+
+def python_program(prefix_name, program, *packages):
+    prefix = CACHE / prefix_name
+    if not (prefix / "bin" / program).exists():
+        uv("venv", "--clear", "--python", sys.executable, prefix)
+        uv("pip", "install", "--python", prefix / "bin" / "python", *packages)
+    return str(prefix / "bin" / program)
+
+
+def python_with_llama_cpp():
+    return conda_program("llama-cpp-python", "python", "llama-cpp-python", "llama.cpp=*=cpu*", "python=3.11")
 
 
 def model_folder():
@@ -163,6 +175,35 @@ def vllm(*arguments, host="127.0.0.1", launcher=(), **variables):
     command += ["--max-model-len", "4096", "--kv-cache-memory-bytes", "1G", *arguments]
     with serving(command, f"http://{host}:{port}/health", VLLM_VARIABLES | variables, 400) as process:
         yield Server(f"http://{host}:{port}", process)
+
+
+@contextlib.contextmanager
+def llama_cpp_python(*arguments):
+    command = [python_with_llama_cpp(), "-m", "llama_cpp.server", "--model", gguf("Q8_0")]
+    with _on_a_free_port([*command, "--model_alias", MODEL, *arguments], "/v1/models", MODEL) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def transformers_serve(*arguments):
+    program = python_program("transformers-serve", "transformers", "transformers[serving]", "requests")
+    with _on_a_free_port([program, "serve", *arguments], "/health", str(model_folder())) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def mlx_lm(*arguments):
+    program, folder = python_program("mlx-lm", "mlx_lm.server", "mlx-lm", "mlx[cpu]"), str(model_folder())
+    with _on_a_free_port([program, "--model", folder, *arguments], "/health", folder) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def _on_a_free_port(command, ready_path, model):
+    port = free_port()
+    url, address = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", port]
+    with serving([*command, *address], url + ready_path, {"HF_HUB_OFFLINE": "1"}, 300) as process:
+        yield Server(url, process, model)
 
 
 @contextlib.contextmanager
