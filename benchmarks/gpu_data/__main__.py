@@ -3,10 +3,10 @@
 import argparse
 import statistics
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
-from benchmarks.gpu_data import fitting, predictions, runs
+from benchmarks.gpu_data import fitting, predictions, runs, verdicts
 from benchmarks.gpu_data.predictions import changes, unmeasured
 
 
@@ -31,7 +31,7 @@ def report(title, cases, target=None):
     return met
 
 
-def check_predictions(folder):
+def check(folder):
     resident, batched = runs.read(folder, "resident"), runs.read(folder, "batched")
     capped, offloaded = runs.read(folder, "power_cap"), runs.read(folder, "offload")
     stock = [run for run in resident + batched if run.is_stock]
@@ -51,7 +51,7 @@ def check_predictions(folder):
         "batch": list(changes(stock, constants, "batch")),
     }
     print(f"\n{'Each source predicted by the others':<44}{'cases':>6}{'error':>8}{'in range':>10}  target")
-    return [
+    met = [
         report("plan, one sequence", unmeasured(primary, constants), 0.15),
         report("  with no layer count", unmeasured(primary, constants, only_bytes=True)),
         report("  batches", unmeasured([run for run in batched if run.is_primary], constants)),
@@ -66,6 +66,38 @@ def check_predictions(folder):
             "more or fewer experts on the CPU", changes(swept, constants, "offload", predictions.as_offloaded)
         ),
     ]
+    return [*met, *check_verdicts(folder, primary, [run for run in batched if run.is_primary])]
+
+
+def tally(title, diagnoses, cause=None, most=None):
+    """Prints a row, and returns whether `cause` is the verdict in under `most` of the cases."""
+    counts = Counter(diagnosis.cause for diagnosis in diagnoses)
+    shares = {name: count / counts.total() for name, count in counts.most_common()}
+    met = cause is None or shares.get(cause, 0) < most
+    goal = f"  ({cause} under {most:.0%}{'' if met else ': MISSED'})" if cause else ""
+    each = ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
+    print(f"{title:<44}{counts.total():>6}  {each}{goal}")
+    return met
+
+
+def check_verdicts(folder, alone, batched):
+    """With the constants that meshtrace ships, which have seen these runs."""
+
+    def judged(some, **options):
+        return [verdicts.judge(run, busy, **options) for run in some for busy in (0.85, 0.93, 1)]
+
+    def as_published(name):
+        return [verdicts.judge(run) for run in runs.read(folder, name) if run.device.hbm_bytes_per_s]
+
+    print("\nVerdicts, with the GPU 85, 93 and 100% busy where the source does not say")
+    return [
+        tally("one sequence", judged(alone), "inefficient_kernels", 0.05),
+        tally("  given only the weight bytes", judged(alone, only_bytes=True), "inefficient_kernels", 0.05),
+        tally("batches", judged(batched), "unknown", 0.1),
+        tally("with the driver's utilisation", as_published("utilisation")),
+        tally("under power caps", as_published("power_cap")),
+        tally("partly on the CPU", as_published("offload")),
+    ]
 
 
 def main():
@@ -73,7 +105,7 @@ def main():
     parser.add_argument("folder", type=Path, help="holds resident.csv and the other files")
     folder = parser.parse_args().folder
     try:
-        return int(not all(check_predictions(folder)))
+        return int(not all(check(folder)))
     except FileNotFoundError as missing:
         return f"{missing.filename} does not exist"
 

@@ -12,7 +12,9 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from meshtrace.models.model_shape import expert_share
 from meshtrace.performance.estimate import Estimate
+from meshtrace.performance.shares import clamp
 from meshtrace.records.model import ASSUMED_BITS_PER_WEIGHT, ModelFacts
 
 # Refresh and bus turnaround keep even a plain copy this far below the specification.
@@ -61,7 +63,7 @@ class Step:
         facts, alone = self.facts, self.facts.step_bytes or 0
         if not (facts.expert_bytes and facts.experts and facts.experts_used) or self.batch <= 1:
             return alone
-        unused = 1 - min(facts.experts_used / facts.experts, 1)
+        unused = 1 - expert_share(facts.experts_used, facts.experts)
         return alone + facts.expert_bytes * (unused - math.pow(unused, self.batch**_ROUTING_SPREAD))
 
     @property
@@ -72,6 +74,19 @@ class Step:
     @property
     def size_bytes(self) -> float:
         return self.weight_bytes + self.kv_bytes
+
+    @property
+    def dense_bytes(self) -> float:
+        """The weights that every step reads, whichever experts it picks."""
+        facts = self.facts
+        picked = (facts.expert_bytes or 0) * expert_share(facts.experts_used, facts.experts)
+        return max((facts.step_bytes or 0) - picked, 0)
+
+    def share_read_outside(self, outside_bytes: float) -> float:
+        """Of this step's weights, when so many bytes are not on the GPU. Experts leave it first."""
+        experts, dense, weights = self.facts.expert_bytes or 0, self.dense_bytes, self.weight_bytes
+        of_experts = (weights - dense) * min(outside_bytes / experts, 1) if experts else 0
+        return (of_experts + clamp(outside_bytes - experts, 0, dense)) / weights if weights else 0
 
     @property
     def active_weights(self) -> float:

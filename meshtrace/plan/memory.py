@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from meshtrace.models.model_shape import expert_share
+from meshtrace.performance.step_cost import Step
 from meshtrace.plan.devices import Device
 from meshtrace.plan.figures import Figure, Plain, given_or, plain, plain_estimate
 from meshtrace.plan.sources import Model
@@ -57,15 +57,16 @@ class Footprint:
             return False
         return None if self.facts.unreadable_cache else True
 
-    def read_on_cpu_bytes(self, step_weight_bytes: float) -> float:
-        """Of the weights that a step reads. What is read least leaves the GPU first, as in llama.cpp."""
-        facts = self.facts
-        experts = facts.expert_bytes or 0
-        dense = max((facts.step_bytes or 0) - experts * expert_share(facts.experts_used, facts.experts), 0)
-        never_read = max((facts.stored_bytes or 0) - dense - experts, 0)
-        moved = self.cpu_expert_bytes + max(self.missing_bytes - never_read, 0)
-        share_of_experts = min(moved / experts, 1) if experts else 0
-        return (step_weight_bytes - dense) * share_of_experts + min(max(moved - experts, 0), dense)
+    @property
+    def step(self) -> Step:
+        return Step(self.facts, self.workload.context_tokens, self.workload.sequences)
+
+    @property
+    def cpu_share(self) -> float:
+        """Of the weights that a step reads. Lookup tables leave the GPU first, and at no cost."""
+        facts, step = self.facts, self.step
+        never_read = max((facts.stored_bytes or 0) - step.dense_bytes - (facts.expert_bytes or 0), 0)
+        return step.share_read_outside(self.cpu_expert_bytes + max(self.missing_bytes - never_read, 0))
 
 
 def describe(model: Model, footprint: Footprint) -> Plain:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from meshtrace.performance import step_cost
-from meshtrace.performance.step_cost import Step
 from meshtrace.plan.figures import Figure, Plain, plain_estimate
 from meshtrace.plan.memory import Footprint
 
@@ -18,7 +17,7 @@ def describe(footprint: Footprint) -> Plain | None:
     if not footprint.facts.step_bytes:
         return None
     return {
-        "bytes_per_step": plain_estimate(_step(footprint).size_bytes, "By"),
+        "bytes_per_step": plain_estimate(footprint.step.size_bytes, "By"),
         "expected": _expected(footprint),
         "ceilings": list(_ceilings(footprint)),
     }
@@ -38,7 +37,7 @@ def describe_target(footprint: Footprint) -> Plain | None:
     options = []
     for name, scale in scales.items():
         option = footprint.with_weights_scaled(scale)
-        needed, expected = _step(option).size_bytes * target, _expected(option)
+        needed, expected = option.step.size_bytes * target, _expected(option)
         if expected:
             fast_enough = expected["tokens_per_s"] >= target
         else:  # A ceiling can rule a speed out, but cannot promise one.
@@ -78,18 +77,14 @@ def _step_is_known(footprint: Footprint) -> bool:
     return (footprint.facts.experts or 1) == 1 or bool(footprint.facts.expert_bytes)
 
 
-def _step(footprint: Footprint) -> Step:
-    return Step(footprint.facts, footprint.workload.context_tokens, footprint.workload.sequences)
-
-
 def _gpus(footprint: Footprint, bandwidth: Figure) -> step_cost.Device:
-    device, weight_bytes = footprint.device, _step(footprint).weight_bytes
+    device = footprint.device
     return step_cost.Device(
         bandwidth.value,
         calibrated=bandwidth.basis == "measured" or device.domain == "dram",
         gpus=device.gpus,
         tensor_parallel=device.tensor_parallel,
-        cpu_share=footprint.read_on_cpu_bytes(weight_bytes) / (weight_bytes or 1),
+        cpu_share=footprint.cpu_share,
         dram_bytes_per_s=device.dram.value if device.dram else None,
     )
 
@@ -99,7 +94,7 @@ def _expected(footprint: Footprint) -> Plain | None:
     if why_no_expected_speed(footprint) or not footprint.device.bandwidth:
         return None
     gpus = _gpus(footprint, footprint.device.bandwidth)
-    step_s = step_cost.expected_step_s(_step(footprint), gpus)
+    step_s = step_cost.expected_step_s(footprint.step, gpus)
     return {
         "tokens_per_s": 1 / step_s.expected,
         "low": 1 / step_s.high,
@@ -110,12 +105,12 @@ def _expected(footprint: Footprint) -> Plain | None:
 
 
 def _ceilings(footprint: Footprint) -> Iterator[Plain]:
-    device, step = footprint.device, _step(footprint)
+    device, step = footprint.device, footprint.step
     size, weights = step.size_bytes, step.weight_bytes
     own, dram, pcie = (rate.value if rate else 0 for rate in (device.bandwidth, device.dram, device.pcie))
     if device.tensor_parallel:
         own, pcie = own * device.gpus, pcie * device.gpus
-    share = footprint.read_on_cpu_bytes(weights) / weights or _EXAMPLE_OFFLOAD
+    share = footprint.cpu_share or _EXAMPLE_OFFLOAD
     moved = weights * share
     ways: list[tuple[str, str, float, list[tuple[float, float]]]] = [
         ("resident", device.domain, 0, [(size, own)]),

@@ -47,7 +47,7 @@ class ModelFacts:
         """The same model in a format that takes `factor` times the bytes."""
         return replace(
             self,
-            step_bytes=self.step_bytes and round(self.step_bytes * factor),
+            step_bytes=self.step_bytes and max(round(self.step_bytes * factor), 1),
             stored_bytes=self.stored_bytes and round(self.stored_bytes * factor),
             expert_bytes=self.expert_bytes and round(self.expert_bytes * factor),
             bits_per_weight=(self.bits_per_weight or ASSUMED_BITS_PER_WEIGHT) * factor,

@@ -15,10 +15,11 @@ MOVES = (0.85, 1, 1.15)
 on_every_card = pytest.mark.parametrize("card", CARDS)
 
 
-def resident_decode(driver, card, weights, bytes_per_s_on_l4, busy_percent):
+def resident_decode(driver, card, weights_on_l4, bytes_per_s_on_l4, busy_percent):
+    """The model grows with the card. On an H100, a third of the peak is an ordinary speed for 7 GB."""
     driver.reset()
     gpu = driver.add(card)
-    bytes_per_s = bytes_per_s_on_l4 / L4_PEAK * gpu.peak
+    weights, bytes_per_s = (one / L4_PEAK * gpu.peak for one in (weights_on_l4, bytes_per_s_on_l4))
     gpu.runs((PID, weights + 1e9, busy_percent))
     gpu.set(
         busy_percent=min(busy_percent, 100),
