@@ -44,7 +44,7 @@ def output_tokens(account: Account, kept_of: Callable[[Stretch], float]) -> Savi
     """`kept_of` gives a call's new number of tokens over its present one."""
 
     def ratio(stretch: Stretch) -> Estimate:
-        kept, tokens = kept_of(stretch), (stretch.call and stretch.call.output_tokens) or 0
+        kept, tokens = kept_of(stretch), stretch.answer_tokens
         steps = (
             max(tokens * kept - 1, 0) / (tokens - 1) if tokens > 1 else kept
         )  # The first comes out of prefill.
@@ -59,13 +59,13 @@ def prompt_tokens(account: Account, kept: float) -> Savings:
         usual, tokens = stretch.usual, stretch.context_tokens
         # Attention makes each token dearer as the prompt grows, and a call has a fixed cost too.
         each = usual.at(tokens * kept) / usual.at(tokens) if usual else 1
-        fixed = 8 / (8 + stretch.evaluated_tokens) if stretch.call and stretch.call.input_tokens else 0
+        fixed = 8 / (8 + stretch.evaluated_tokens) if stretch.prompt_tokens else 0
         bounds = (kept * each * kept**0.3, kept + (1 - kept) * clamp(2 * fixed + 0.1))
         expected = kept * each + (1 - kept) * fixed
         return Estimate(expected, min(*bounds, expected), max(*bounds, expected))
 
     def of_decode(stretch: Stretch) -> Estimate:
-        fewer = ((stretch.call and stretch.call.input_tokens) or 0) * (1 - kept)
+        fewer = stretch.prompt_tokens * (1 - kept)
         return _step_at(stretch, stretch.context_tokens - fewer)
 
     prefills = (one for one in account.stretches if one.phase == "prefill")
@@ -148,14 +148,17 @@ def _step_at(stretch: Stretch, context_tokens: float) -> Estimate:
     after = replace(stretch.step, context_tokens=max(context_tokens, 0))
     if not step_s or context_tokens == stretch.context_tokens:
         return SAME
+    # The context is at most all of a step's cost.
+    least, most = sorted((1, after.context_tokens / max(stretch.context_tokens, 1)))
     if stretch.device and stretch.facts.step_bytes:
-        return _over(changed_step_s(step_s, (stretch.step, stretch.device), (after, stretch.device)), step_s)
+        changed_s = changed_step_s(step_s, (stretch.step, stretch.device), (after, stretch.device))
+        return Estimate(*(clamp(one / step_s, least, most) for one in changed_s))
     if usual and usual.seconds_per_context_token:
         change = usual.at(after.context_tokens) / usual.at(stretch.context_tokens) - 1
         return _around(change, 0.5, 1.5)
     # A CPU's attention costs at least its bytes, and has been seen to cost ten times as much.
     change = after.size_bytes / stretch.step.size_bytes - 1 if stretch.facts.step_bytes else 0
-    limit = abs(after.context_tokens / max(stretch.context_tokens, 1) - 1) / abs(change) if change else 1
+    limit = (most - least) / abs(change) if change else 1
     return _around(change, 0.5, clamp(limit, 1, 10))
 
 

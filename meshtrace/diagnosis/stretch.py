@@ -129,13 +129,25 @@ class Stretch:
         return self.step_s and self.step_s * (1 - self.disturbed)
 
     @cached_property
+    def prompt_tokens(self) -> int:
+        return self.call.input_tokens or self.call.estimated_input_tokens or 0 if self.call else 0
+
+    @cached_property
+    def answer_tokens(self) -> float:
+        """Of one sequence. Engines differ in whether their count is of one choice or of all."""
+        if self.call is None:
+            return 0
+        counted = (self.call.output_tokens or 0) / self.call.sequences
+        return max(counted, self.call.decode_steps + 1 if self.call.decode_steps else 0)
+
+    @cached_property
     def context_tokens(self) -> float:
         """Of one sequence, on average over the phase."""
         if self.call is None:
             return 0
         if self.phase == "prefill":
-            return (self.call.input_tokens or 0) - self.evaluated_tokens / 2
-        return (self.call.input_tokens or 0) + (self.call.output_tokens or 0) / self.call.sequences / 2
+            return self.prompt_tokens - self.evaluated_tokens / 2
+        return self.prompt_tokens + self.answer_tokens / 2
 
     @cached_property
     def other_sequences(self) -> float:
@@ -251,15 +263,15 @@ class Stretch:
         call = self.call
         if call is None or call.cached_tokens is not None or call.reuse is None:
             return (call and call.cached_tokens) or 0
-        most = call.reuse.prefix_share * (call.input_tokens or 0)
+        most = call.reuse.prefix_share * self.prompt_tokens
         rate = call.reuse.uncached_tokens_per_s
         if not rate or self.phase != "prefill":
             return most
-        return clamp((call.input_tokens or 0) - self.duration_s * rate, 0, most)
+        return clamp(self.prompt_tokens - self.duration_s * rate, 0, most)
 
     @cached_property
     def evaluated_tokens(self) -> float:
-        return max((self.call.input_tokens or 0) - self.cached_tokens, 0) if self.call else 0
+        return max(self.prompt_tokens - self.cached_tokens, 0)
 
     # Against earlier calls
 
@@ -274,9 +286,11 @@ class Stretch:
         if call is None or not self.is_stage or self.span.unfinished:
             return 0
         if self.phase == "decode":
-            return self.steps if self.steps >= _FEWEST_COMPARED_STEPS else 0
+            timed = call.split != "estimated" or call.first_token_s is not None
+            return self.steps if timed and self.steps >= _FEWEST_COMPARED_STEPS else 0
         counted = call.cached_tokens is not None or call.reuse is None or call.reuse.prefix_share < 0.1
-        known = self.phase == "prefill" and counted and not self.may_hold_a_wait
+        timed = call.split != "estimated" and not self.may_hold_a_wait
+        known = self.phase == "prefill" and counted and timed
         return self.evaluated_tokens if known and self.evaluated_tokens >= _FEWEST_COMPARED_TOKENS else 0
 
     @cached_property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import time
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from meshtrace.diagnosis.stretch import Stretch
 from meshtrace.performance.baselines import Observations
 from meshtrace.records import codec
 from meshtrace.records.conditions import Baseline, ModelKey, ModelRun, ModelRuns, OtherFormat
+from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import IN_PROCESS, Timeline
 
 SCHEMA = 1
@@ -39,7 +41,8 @@ class Subject:
 @dataclass
 class Learnt:
     subject: Subject
-    family: str = ""  # The same for every format of one model.
+    architecture: str | None = None  # These two are the same for every format of one model.
+    weights: float | None = None
     bits_per_weight: float | None = None
     steps: Observations = field(default_factory=Observations)
     prefills: Observations = field(default_factory=Observations)
@@ -80,10 +83,8 @@ class BaselineStore:
             if (subject := subjects.get(stretch.model)) is None or not stretch.comparable_work:
                 continue
             known = self._learnt.pop(subject, None) or Learnt(subject)  # Put back last, as the newest.
-            known.family, known.bits_per_weight = (
-                _family(account.runs[stretch.model]),
-                stretch.facts.bits_per_weight,
-            )
+            known.architecture, known.weights = stretch.facts.architecture, _weights(stretch.facts)
+            known.bits_per_weight = stretch.facts.bits_per_weight
             observations = known.steps if stretch.phase == "decode" else known.prefills
             observations.add(
                 stretch.context_tokens, stretch.duration_s / stretch.comparable_work, stretch.usual
@@ -136,11 +137,12 @@ class BaselineStore:
             return []
 
     def _baseline(self, subject: Subject, run: ModelRun) -> Baseline:
-        family, place = _family(run), (subject.engine, subject.host, subject.device)
+        weights, place = _weights(run.facts), (subject.engine, subject.host, subject.device)
         others = [
             OtherFormat(one.bits_per_weight, other.step_bytes, fit.step, fit.prefill)
-            for other, one in (self._learnt.items() if family else ())
-            if one.family == family and (other.engine, other.host, other.device) == place
+            for other, one in (self._learnt.items() if weights else ())
+            if one.architecture == run.facts.architecture and math.isclose(one.weights or 0, weights, rel_tol=0.02)
+            if (other.engine, other.host, other.device) == place
             if one.bits_per_weight and other.step_bytes and other.step_bytes != subject.step_bytes
             if (fit := self._fit(other)).step
         ]
@@ -176,7 +178,7 @@ class BaselineStore:
 
 def _ran_alone(stretch: Stretch) -> bool:
     call = stretch.call
-    if call is None or call.sharing or call.sequences > 1 or call.split == "estimated":
+    if call is None or call.sharing or call.sequences > 1:
         return False
     others = (stretch.conditions.load.running or 0) - 1
     return others <= _MOST_OTHER_SEQUENCES and stretch.disturbed <= _MOST_DISTURBED_SHARE
@@ -189,8 +191,5 @@ def _device(run: ModelRun, endpoint: str) -> str:
     return f"{len(seen.gpu.uuids)} x {seen.gpu.name}" if seen.gpu else seen.processor
 
 
-def _family(run: ModelRun) -> str:
-    facts = run.facts
-    if not (facts.architecture and facts.stored_bytes and facts.bits_per_weight):
-        return ""
-    return f"{facts.architecture} {facts.layers} {8 * facts.stored_bytes / facts.bits_per_weight:.2g}"
+def _weights(facts: ModelFacts) -> float:
+    return 8 * facts.stored_bytes / facts.bits_per_weight if facts.stored_bytes and facts.bits_per_weight else 0

@@ -218,6 +218,7 @@ def _analyse_local(live: LocalCall, end_ns: int, marked: bool) -> AnalysedCall:
         model=live.name,
         split=layout.split,
         input_tokens=live.input_tokens,
+        cached_tokens=live.cached_tokens,
         output_tokens=tokens,
         decode_steps=live.steps - 1 if live.steps else None,
         decode_s=(last_ns - live.first_token_ns) / NS_PER_S if live.steps > 1 else None,

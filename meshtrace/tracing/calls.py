@@ -50,6 +50,7 @@ class LocalCall(LiveCall):
     first_token_ns = 0
     last_token_ns = 0
     input_tokens: int | None = None
+    cached_tokens: int | None = None
     output_tokens: int | None = None  # Where it is not one for each step.
     sequences = 1
     finish_reason: str | None = None

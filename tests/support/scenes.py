@@ -24,10 +24,12 @@ class Host(Source):
 
     name = "scripted"
 
-    def __init__(self, cores=1.0, accelerated=True, quota_cores=None, host=None, load=None, **rates):
+    def __init__(
+        self, cores=1.0, accelerated=True, quota_cores=None, usable_cores=8, host=None, load=None, **rates
+    ):
         self.now_s = 0.0
         self._rates = {"cpu_s": cores, "run_queue_s": 0.01, "major_faults": 0, **rates}
-        self._fixed = {"accelerated": accelerated, "quota_cores": quota_cores, "usable_cores": 8}
+        self._fixed = {"accelerated": accelerated, "quota_cores": quota_cores, "usable_cores": usable_cores}
         self._host = {"cpu_busy_s": cores, "cpu_steal_s": 0, "network_rx_bytes": 2e3, **(host or {})}
         self._load = load
 

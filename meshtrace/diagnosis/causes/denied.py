@@ -47,7 +47,11 @@ def _needs_the_cpu(stretch: Stretch) -> float:
 
 
 def _lost(stretch: Stretch, estimate: float, least: float, most: float) -> float:
-    return _needs_the_cpu(stretch) * stretch.lost_share(estimate, least, min(most, _MOST_LOST))
+    used = stretch.bandwidth(stretch.left_step_s) if stretch.phase == "decode" else None
+    room = clamp(1 - ((used and used.share) or 0), 0, _MOST_LOST)  # No step outruns its memory.
+    return _needs_the_cpu(stretch) * stretch.lost_share(
+        min(estimate, room), min(least, room), min(most, room)
+    )
 
 
 class CpuQuota(Rule):

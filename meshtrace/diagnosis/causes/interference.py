@@ -95,7 +95,7 @@ def _unseen_tokens(stretch: Stretch) -> float:
     """Of prompts whose evaluation this process did not see: other processes', or whole replies'."""
     load, sharing = stretch.conditions.load, stretch.sharing
     own = sum(
-        span.call.input_tokens or 0
+        span.call.input_tokens or span.call.estimated_input_tokens or 0
         for span in stretch.timeline.spans
         if load.prompt_tokens and span.call and span.call.key == stretch.model
     )
@@ -105,11 +105,17 @@ def _unseen_tokens(stretch: Stretch) -> float:
 
 def _unseen_prompts_share(stretch: Stretch, at_most_s: float) -> float:
     """A prompt token never costs more than a decode step, which is `at_most_s`."""
-    if stretch.conditions.load.preemptions or not (tokens := _unseen_tokens(stretch)):
+    if _preemptions(stretch) or not (tokens := _unseen_tokens(stretch)):
         return 0  # A preempted call's own prompt is evaluated again, and counted.
     usual = stretch.baseline.prefill
     token_s = usual.at(tokens / 2) if usual else at_most_s or (stretch.usual_s or 0) / max(stretch.steps, 1)
     return tokens * token_s / stretch.duration_s
+
+
+def _preemptions(stretch: Stretch) -> float:
+    """Those that can have held this call up. Another call's preemption keeps it waiting in the queue too."""
+    own = stretch.call.preemptions if stretch.call and stretch.phase == "decode" else None
+    return (stretch.conditions.load.preemptions or 0) if own is None else own
 
 
 class KvPreemption(Rule):
@@ -132,7 +138,7 @@ class KvPreemption(Rule):
 
     def claim(self, stretch: Stretch) -> float:
         load, call = stretch.conditions.load, stretch.call
-        if call is None or not load.preemptions:
+        if call is None or not _preemptions(stretch):
             return 0
         if stretch.phase == "engine_queue":
             return stretch.left * (
@@ -150,9 +156,9 @@ class KvPreemption(Rule):
         return domains.get(stretch.conditions.processor, "unknown")
 
     def explain(self, claims: Claims) -> Finding:
-        load = claims.main.conditions.load
-        evidence = [Evidence("preemptions", load.preemptions or 0, "{sequence}", "measured")]
-        detail = f"the engine evicted {units.plural(load.preemptions or 0, 'sequence')} for lack of KV memory"
+        load, count = claims.main.conditions.load, _preemptions(claims.main)
+        evidence = [Evidence("preemptions", count, "{sequence}", "measured")]
+        detail = f"the engine evicted {units.plural(count, 'sequence')} for lack of KV memory"
         if load.kv_used_share is not None:
             evidence.append(Evidence("kv_used", load.kv_used_share, "1", "measured"))
             detail += f"; its KV cache was {load.kv_used_share:.0%} full"

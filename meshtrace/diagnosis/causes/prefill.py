@@ -20,7 +20,7 @@ _ERROR_OF_CACHED_SHARE = 0.05
 
 
 def enough_tokens(stretch: Stretch) -> float:
-    if stretch.call is None or stretch.call.input_tokens is None:
+    if not stretch.prompt_tokens:
         return 1
     return ramp(stretch.evaluated_tokens, *_COMPUTE_TOKENS.get(stretch.conditions.processor, (16, 48)))
 
@@ -30,10 +30,12 @@ def describe(claims: Claims) -> Finding:
     spent_s = sum(claim.stretch.duration_s * (1 - claim.stretch.disturbed) for claim in claims)
     if not tokens or not spent_s:
         return Finding(f"the prompt took {units.seconds(sum(claim.stretch.duration_s for claim in claims))}")
+    counted = all(claim.stretch.call and claim.stretch.call.input_tokens for claim in claims)
     return Finding(
-        f"{units.plural(round(tokens), 'prompt token')} at {units.number(tokens / spent_s)} tokens/s",
+        f"{'' if counted else 'about '}{units.plural(round(tokens), 'prompt token')} "
+        f"at {units.number(tokens / spent_s)} tokens/s",
         [
-            Evidence("prompt_tokens", round(tokens), "{token}", "measured"),
+            Evidence("prompt_tokens", round(tokens), "{token}", "measured" if counted else "derived"),
             Evidence("prefill_rate", tokens / spent_s, "{token}/s", "derived"),
         ],
     )
@@ -41,9 +43,9 @@ def describe(claims: Claims) -> Finding:
 
 def _missed_tokens(stretch: Stretch) -> float:
     call = stretch.call
-    if call is None or call.reuse is None or not call.input_tokens:
+    if call is None or call.reuse is None or not stretch.prompt_tokens:
         return 0
-    missed = call.reuse.repeated_share * call.input_tokens - stretch.cached_tokens
+    missed = call.reuse.repeated_share * stretch.prompt_tokens - stretch.cached_tokens
     slack: float = max(stretch.facts.cache_block_tokens or 0, _LEAST_MISSED_TOKENS)
     slack += _ERROR_OF_CACHED_SHARE * stretch.cached_tokens
     return missed * ramp(missed, slack, 1.5 * slack)
@@ -51,9 +53,9 @@ def _missed_tokens(stretch: Stretch) -> float:
 
 def _prefix_changed(stretch: Stretch) -> bool:
     reuse = stretch.call and stretch.call.reuse
-    if not reuse or not stretch.call:
+    if not reuse:
         return False
-    shifted = (reuse.repeated_share - reuse.prefix_share) * (stretch.call.input_tokens or 0)
+    shifted = (reuse.repeated_share - reuse.prefix_share) * stretch.prompt_tokens
     return shifted * 2 > _missed_tokens(stretch)
 
 

@@ -1,0 +1,145 @@
+from dataclasses import replace
+
+import pytest
+
+from meshtrace.diagnosis import assess
+from meshtrace.diagnosis.what_if import Change, predict
+from meshtrace.records.conditions import Baseline, OtherFormat, Usual
+from meshtrace.records.hardware import Ceilings
+from meshtrace.records.model import ModelFacts
+from meshtrace.records.timeline import ModelCall, Span, Timeline
+from tests.support.scenes import PID, Host, S, action, judge, scene, seconds, verdict
+
+F16 = ModelFacts(270_000_000, 270_000_000, bits_per_weight=16)
+DRAM = Ceilings(29e9, cores=2)
+
+
+def on_cpu(facts=F16, baseline=None, host=None, steps_per_s=15, **call):
+    host = host or Host(2, accelerated=False, usable_cores=2)
+    return scene("decode", 6, facts, host, DRAM, steps_per_s, baseline, **call)
+
+
+def timeline(*steps, **fields):
+    """Each step is `tool:NAME`, a model call's phase or a marker's, with its start and end."""
+    spans = [Span("agent", "request", "other", 0, round(max(end for *_, end in steps) * S))]
+    for what, start_s, end_s in steps:
+        phase, _, tool = what.partition(":")
+        times = round(start_s * S), round(end_s * S)
+        if phase == "decode":
+            call = ModelCall(
+                "ollama", "chat", "m", output_tokens=1001, decode_steps=1000, decode_s=end_s - start_s
+            )
+            spans.append(Span("chat m", "model_call", "other", *times, 0, call=call))
+            spans.append(Span(phase, "stage", phase, *times, len(spans) - 1))
+        else:
+            spans.append(Span(tool or phase, "tool" if tool else "marker", phase, *times, 0))
+    return assess(Timeline(tuple(spans), **fields), {})
+
+
+def test_a_faster_tool_saves_only_until_the_other_is_the_longest():
+    found = timeline(("tool:first", 0, 10), ("tool:second", 0, 9)).diagnosis
+    assert (found.actions[0].id, found.actions[0].saves_s) == ("faster_tool:first", pytest.approx(1))
+
+
+def test_only_calls_of_one_turn_can_run_at_once():
+    one_turn = timeline(("tool:search", 0, 2), ("tool:search", 2, 4), ("tool:search", 4, 7), ("decode", 7, 8))
+    assert action(one_turn.diagnosis, "parallel_tool:search").saves_s == pytest.approx(4)
+    two_turns = timeline(("tool:search", 0, 2), ("decode", 2, 3), ("tool:search", 3, 5))
+    assert action(two_turns.diagnosis, "parallel_tool:search") is None
+
+
+@pytest.mark.parametrize(("decode_s", "said"), [(0.5, True), (2, False)])
+def test_will_not_help_is_said_only_under_a_tenth(decode_s, said):
+    found = timeline(("tool:search", 0, 9), ("decode", 9, 9 + decode_s)).diagnosis
+    assert any("will not help" in lever for lever in found.levers) == said
+
+
+def test_shorter_work_shortens_the_queue_behind_it():
+    found = timeline(("admission", 0, 6), ("decode", 6, 8), ahead_ns={"decode": 6 * S}).diagnosis
+    shorter = action(found, "shorter_answer")
+    assert shorter.saves_s == pytest.approx(4, rel=0.01) and shorter.low_s == pytest.approx(1, rel=0.01)
+
+
+def test_a_long_loop_is_told_what_one_turn_costs():
+    found = timeline(("decode", 0, 1), ("decode", 1, 2), ("decode", 2, 3), ("decode", 3, 8)).diagnosis
+    assert action(found, "fewer_turns").saves_s == pytest.approx(1)
+
+
+def test_reasoning_is_named_with_its_share(driver):
+    found = assess(*on_cpu(engine="ollama", output_tokens=100, reasoning_tokens=80)).diagnosis
+    assert found.levers[0] == "Turn reasoning off (Ollama: think=false): it was 80% of the output tokens"
+    assert found.actions[0].saves_s == pytest.approx(4.8, rel=0.05)
+
+
+def test_an_answer_that_was_cut_off_is_not_told_to_be_shorter(driver):
+    assert action(assess(*on_cpu()).diagnosis, "shorter_answer")
+    assert not action(assess(*on_cpu(finish_reason="length")).diagnosis, "shorter_answer")
+
+
+def test_no_formula_says_what_another_format_does_on_a_cpu(driver):
+    found = assess(*on_cpu()).diagnosis
+    assert found.cause == "compute" and not any("not help" in lever for lever in found.levers)
+    unmeasured = action(found, "other_format")
+    assert unmeasured.saves_s is None and "meshtrace bench" in unmeasured.text
+
+
+def test_a_format_that_ran_faster_on_this_host_is_advised(driver):
+    def ran_at(steps_per_s, bits):
+        return OtherFormat(bits, round(bits * 17e6), Usual(1 / steps_per_s, 0, 0.03, 50, 200, 9))
+
+    found = assess(*on_cpu(baseline=Baseline(other_formats=(ran_at(16, 4.5), ran_at(41, 8.5))))).diagnosis
+    assert "8.5-bit weights" in found.levers[0] and found.actions[0].basis == "baseline"
+    assert found.actions[0].saves_s == pytest.approx(6 * (1 - 15 / 41), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "unused"), [({}, True), ({"busy_percent": 90}, False), ({"used": 25e9}, False)]
+)
+def test_an_idle_gpu_with_room_comes_first(driver, gpu, unused):
+    driver.add("L4", **gpu)
+    found = assess(*on_cpu()).diagnosis
+    assert ("gpu_unused" in found.warnings, found.actions[0].id == "use_gpu") == (unused, unused)
+
+
+def test_a_neighbour_s_traffic_in_the_host_s_counters_is_not_the_engine_s(driver):
+    found = assess(*on_cpu(host=Host(2, accelerated=False, host={"dram_bytes": 27e9}))).diagnosis
+    assert "saturated" not in seconds(found)
+
+
+@pytest.mark.parametrize(("ratio", "calls", "warned"), [(1.2, 9, False), (2, 9, True), (2, 2, False)])
+def test_a_step_far_above_the_baseline_is_slower_than_usual(driver, ratio, calls, warned):
+    baseline = Baseline(Usual(1 / 15 / ratio, 0, 0.03, 50, 200, calls))
+    assert ("slower_than_usual" in assess(*on_cpu(baseline=baseline)).diagnosis.warnings) == warned
+
+
+def test_a_context_that_the_baseline_has_not_seen_is_not_slower_than_usual(driver):
+    baseline = Baseline(Usual(1 / 45, 0, 0.03, 50, 200, 9))
+    assert not assess(*on_cpu(baseline=baseline, input_tokens=4000)).diagnosis.warnings
+
+
+def test_each_action_gives_the_same_figure_as_a_what_if(driver):
+    driver.add("A100", busy_percent=97).runs((PID, 17e9, 97))
+    facts = ModelFacts(15 * 10**9, bits_per_weight=16, layers=32)
+    assessment = assess(*scene("decode", 6, facts, steps_per_s=53, reasoning_tokens=100))
+    estimated = [one for one in assessment.diagnosis.actions if one.saves_s]
+    assert {"smaller_weights", "less_reasoning", "shorter_answer"} <= {one.id for one in estimated}
+    for one in estimated:
+        assert 6 - predict(assessment, Change(actions={one.id})).duration_s.expected == pytest.approx(
+            one.saves_s
+        )
+
+
+def test_half_the_weights_gain_alike_on_either_side_of_saturation(driver):
+    def gain(share_of_ceiling):
+        assessment = assess(*on_cpu(steps_per_s=share_of_ceiling * 29e9 / F16.step_bytes))
+        return 1 - predict(assessment, Change(weights=0.5)).duration_s.expected / 6
+
+    assert 0.25 < gain(0.64) < gain(0.66) < gain(0.64) + 0.02
+
+
+def test_an_expert_model_with_little_on_the_gpu_is_offloaded(driver):
+    driver.add("RTX 4090", busy_percent=30).runs((PID, 2.9e9, 30))
+    dense = ModelFacts(1_860_000_000, 17 * 10**9, layers=48)
+    for facts in (dense, replace(dense, experts=128, experts_used=8, expert_bytes=16 * 10**9)):
+        found = judge("decode", 4, facts, Host(8), Ceilings(60e9), steps_per_s=40)
+        assert verdict(found) == ("decode", "dram", "partial_offload")
