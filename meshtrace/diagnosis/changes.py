@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from meshtrace.diagnosis import gpu_step
 from meshtrace.diagnosis.account import Account, Savings
 from meshtrace.diagnosis.stretch import Stretch
 from meshtrace.performance.estimate import Estimate
 from meshtrace.performance.shares import clamp
-from meshtrace.performance.step_cost import Step, changed_step_s
+from meshtrace.performance.step_cost import Step
 from meshtrace.records.conditions import OtherFormat
 
 SAME = Estimate(1, 1, 1)
@@ -78,29 +79,18 @@ def memory(
     """Other weights, as a ratio to the present ones, or memory with another bandwidth."""
 
     def ratio(stretch: Stretch) -> Estimate:
-        weights, step_s, device = weights_of(stretch), _working_step_s(stretch), stretch.device
+        weights, step_s, device = weights_of(stretch), gpu_step.working_step_s(stretch), stretch.device
         if not step_s or not stretch.facts.step_bytes:
             return SAME
-        after = _with_weights(stretch.step, weights)
+        after = replace(stretch.step, facts=stretch.facts.with_weights_scaled(weights))
         if device:
             faster = replace(device, hbm_bytes_per_s=bytes_per_s, calibrated=False) if bytes_per_s else device
-            return _over(changed_step_s(step_s, (stretch.step, device), (after, faster)), step_s)
+            return gpu_step.changed(stretch, after, faster)
         if bytes_per_s is None and (seen := seen_format(stretch, weights)):
             return format_ratio(stretch, seen)
         return _on_a_cpu(stretch, step_s, after, bytes_per_s)
 
     return scaled(account.in_phase("decode"), ratio)
-
-
-def _with_weights(step: Step, ratio: float) -> Step:
-    """The same model in another format, so it keeps its layers and its arithmetic."""
-    facts = step.facts
-    step_bytes = max(round((facts.step_bytes or 0) * ratio), 1)
-    expert_bytes = facts.expert_bytes and round(facts.expert_bytes * ratio)
-    bits = 8 * step_bytes / step.active_weights
-    return replace(
-        step, facts=replace(facts, step_bytes=step_bytes, expert_bytes=expert_bytes, bits_per_weight=bits)
-    )
 
 
 def seen_format(stretch: Stretch, weights: float) -> OtherFormat | None:
@@ -138,21 +128,18 @@ def _on_a_cpu(stretch: Stretch, step_s: float, after: Step, bytes_per_s: float |
     return Estimate(expected, min(expected, reading_after / reading), max(expected, worst))
 
 
-def _working_step_s(stretch: Stretch) -> float | None:
-    return stretch.step_s and stretch.step_s * (1 - stretch.stalled)
-
-
 def _step_at(stretch: Stretch, context_tokens: float) -> Estimate:
     """A step's time at another context length, over its time now."""
-    step_s, usual = _working_step_s(stretch), stretch.baseline.step
+    step_s, usual = gpu_step.working_step_s(stretch), stretch.baseline.step
     after = replace(stretch.step, context_tokens=max(context_tokens, 0))
     if not step_s or context_tokens == stretch.context_tokens:
         return SAME
     # The context is at most all of a step's cost.
     least, most = sorted((1, after.context_tokens / max(stretch.context_tokens, 1)))
     if stretch.device and stretch.facts.step_bytes:
-        changed_s = changed_step_s(step_s, (stretch.step, stretch.device), (after, stretch.device))
-        return Estimate(*(clamp(one / step_s, least, most) for one in changed_s))
+        return Estimate(
+            *(clamp(one, least, most) for one in gpu_step.changed(stretch, after, stretch.device))
+        )
     if usual and usual.seconds_per_context_token:
         change = usual.at(after.context_tokens) / usual.at(stretch.context_tokens) - 1
         return _around(change, 0.5, 1.5)
@@ -165,7 +152,3 @@ def _step_at(stretch: Stretch, context_tokens: float) -> Estimate:
 def _around(change: float, least: float, most: float) -> Estimate:
     bounds = sorted((1 + change * least, max(1 + change * most, 0)))
     return Estimate(1 + change, *bounds)
-
-
-def _over(step_s: Estimate, before_s: float) -> Estimate:
-    return Estimate(*(one / before_s for one in step_s))

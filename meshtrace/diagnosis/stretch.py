@@ -196,12 +196,16 @@ class Stretch:
         if gpu is None or not rate:
             return None
         offloads = self.engine.offloads_to_cpu and not gpu.unified
+        cpu_share = 1 - (self.conditions.gpu_share or 1) if offloads else 0
+        # An engine that reports its share moves whole layers. Otherwise experts leave first, as in `plan`.
+        if self.facts.gpu_share is None and (experts := self.facts.expert_bytes):
+            cpu_share = self.step.share_read_outside(cpu_share * (self.step.dense_bytes + experts))
         return Device(
             rate,
             calibrated=bool(gpu.ceiling_bytes_per_s),
             gpus=len(gpu.uuids),
             tensor_parallel=self.engine.tensor_parallel,
-            cpu_share=1 - (self.conditions.gpu_share or 1) if offloads else 0,
+            cpu_share=cpu_share,
             dram_bytes_per_s=self.conditions.cpu.dram_ceiling_bytes_per_s,
         )
 
@@ -224,7 +228,7 @@ class Stretch:
         basis: Literal["measured", "spec"] = "measured" if gpu.ceiling_bytes_per_s else "spec"
         if gpu.hbm_bytes_per_s is not None and not gpu.shared:
             return Bandwidth("hbm", gpu.hbm_bytes_per_s * faster, "measured", ceiling, basis)
-        resident = self.conditions.gpu_share or 1
+        resident = 1 - device.cpu_share if device else self.conditions.gpu_share or 1
         return Bandwidth("hbm", derived * resident, "derived", ceiling, basis) if derived else None
 
     def describe_bandwidth(self, used: Bandwidth, step_s: float | None) -> str:

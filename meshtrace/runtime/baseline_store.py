@@ -141,7 +141,8 @@ class BaselineStore:
         others = [
             OtherFormat(one.bits_per_weight, other.step_bytes, fit.step, fit.prefill)
             for other, one in (self._learnt.items() if weights else ())
-            if one.architecture == run.facts.architecture and math.isclose(one.weights or 0, weights, rel_tol=0.02)
+            if one.architecture == run.facts.architecture
+            and math.isclose(one.weights or 0, weights, rel_tol=0.02)
             if (other.engine, other.host, other.device) == place
             if one.bits_per_weight and other.step_bytes and other.step_bytes != subject.step_bytes
             if (fit := self._fit(other)).step
@@ -192,4 +193,6 @@ def _device(run: ModelRun, endpoint: str) -> str:
 
 
 def _weights(facts: ModelFacts) -> float:
-    return 8 * facts.stored_bytes / facts.bits_per_weight if facts.stored_bytes and facts.bits_per_weight else 0
+    return (
+        8 * facts.stored_bytes / facts.bits_per_weight if facts.stored_bytes and facts.bits_per_weight else 0
+    )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from meshtrace import units
+from meshtrace.diagnosis import gpu_step
 from meshtrace.diagnosis.causes import cpu_decode, prefill
 from meshtrace.diagnosis.rule import Cause, Claims, Finding, Proposal, Rule, Turn
 from meshtrace.diagnosis.stretch import Bandwidth, Stretch
@@ -215,6 +216,10 @@ def _of_readings(stretch: Stretch) -> _Gap:
         return _Gap("the phase was too short for the GPU's utilisation to settle", "Look at a longer call")
     if gpu.busy < _IDLE_GPU_SHARE:
         return _Gap("the GPU was idle, so the work ran elsewhere", "Check which device the engine uses")
+    if stretch.phase == "decode" and stretch.call and stretch.call.drafted:
+        return _Gap("each step also drafts and checks tokens", "Measure once without speculative decoding")
+    if stretch.phase == "decode" and gpu_step.may_hide_a_batch(stretch):
+        return _Gap("other processes' calls may have shared each step", "Turn on the engine's /metrics")
     return _Gap(f"kernels ran for {gpu.busy:.0%} of the time, and no one limit stands out", "Profile the GPU")
 
 
