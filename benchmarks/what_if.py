@@ -11,6 +11,8 @@ import meshtrace
 from benchmarks.accuracy.plants import statement
 from benchmarks.accuracy.subjects import ESSAY, Served
 from meshtrace.models import gguf
+from meshtrace.records.journal import Line
+from meshtrace.report.requests import Agents
 from meshtrace.report.what_if import WhatIf
 from tests.support import real_engines
 
@@ -51,15 +53,18 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         runs = measure(Path(folder, "journal"))
     medians_s = {name: statistics.median(entry["duration_s"] for entry in run) for name, run in runs.items()}
-    unchanged = runs.pop("unchanged")
+    unchanged, agents = runs.pop("unchanged"), Agents()
+    for entry in unchanged:
+        agents.add(Line(entry))
     print(f"p50 of {len(unchanged)} requests. Unchanged: {medians_s['unchanged']:.2f} s\n")
     print("| Change | Estimated, s | Measured, s | Error |\n|---|---|---|---|")
     for name in runs:
-        trial = WhatIf(name)
-        for entry in unchanged:
-            trial.add("agent", entry)
-        estimated, measured = trial.result("agent")["latency_s"]["p50"], medians_s[name]
-        print(f"| {name} | {estimated:.2f} | {measured:.2f} | {estimated / measured - 1:+.1%} |")
+        result, measured = WhatIf(name).result(agents["unchanged"]), medians_s[name]
+        estimated, low, high = (result[f"{bound}latency_s"]["p50"] for bound in ("", "low_", "high_"))
+        figures = (
+            f"{estimated:.2f} ({low:.2f} to {high:.2f}) | {measured:.2f} | {estimated / measured - 1:+.1%}"
+        )
+        print(f"| {name} | {figures} |")
 
 
 if __name__ == "__main__":

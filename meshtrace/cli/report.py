@@ -16,7 +16,7 @@ from meshtrace.cli.terminal import table, text
 from meshtrace.cli.waterfall import PHASE_STYLES, waterfall
 from meshtrace.records.codec import DecodeError
 from meshtrace.records.journal import Line
-from meshtrace.report import percentiles, summary, what_if, wording
+from meshtrace.report import percentiles, phrases, summary, what_if, wording
 from meshtrace.report.requests import Agents
 from meshtrace.report.selection import Selection
 
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bundle", metavar="NAME")
     parser.add_argument("--trace-id", metavar="ID", help="or its first digits; also draws that request")
     parser.add_argument(
-        "--what-if", action="append", default=[], metavar="CHANGE", help=what_if.EXAMPLES.replace("%", "%%")
+        "--what-if", action="append", default=[], metavar="CHANGE", help=phrases.EXAMPLES.replace("%", "%%")
     )
     parser.add_argument("--html", metavar="FILE", help="also write one page that needs no network")
 
@@ -46,17 +46,19 @@ def run(arguments: argparse.Namespace) -> int:
     trials = [what_if.WhatIf(change) for change in arguments.what_if]
 
     def consume(line: Line, stored: str | None) -> None:
-        if (requests := agents.add(line, stored)) is not None:
+        if agents.add(line, stored):
             for trial in trials:
-                trial.add(requests.name, line.to_json())
+                trial.notice(line)
 
     skipped = inputs.read(arguments.files, arguments, consume)
     if not agents:
         raise inputs.nothing_found(", ".join(arguments.files), agents.left_out)
+    for requests in agents.values():
+        requests.finish()
     for trial in trials:
-        trial.check()
+        trial.resolve_names(agents)
     summaries: list[dict[str, Any]] = [
-        summary.summarise(requests) | {"what_if": [trial.result(requests.name) for trial in trials]}
+        summary.summarise(requests) | {"what_if": [trial.result(requests) for trial in trials]}
         for requests in sorted(agents.values(), key=lambda one: -sum(one.durations_s))
     ]
     report = {"schema": summary.SCHEMA, "agents": summaries, "skipped": asdict(skipped)}
@@ -100,13 +102,10 @@ def _parts(agent: dict[str, Any]) -> Iterator[RenderableType]:
         yield _breakdown(agent)
     for note in wording.gaps(agent):
         yield text(note, "dim")
-    if agent["levers"]:
-        levers = table("What to change", ">Requests", ">Mean saving", ">Share", caption=wording.ABOUT_LEVERS)
-        for lever in agent["levers"]:
-            action = Text.assemble(text(lever["lever"], "cyan"), text(f"  [if {lever['assuming']}]", "dim"))
-            share = wording.percent(lever["share"]) if lever["share"] else ""
-            levers.add_row(action, "", wording.lever_saving(lever), share)
-        yield levers
+    if agent["levers"] or agent["actions_without_estimate"]:
+        yield _levers(agent)
+    if agent["will_not_help"]:
+        yield text(f"{agent['will_not_help']}.")
 
     latency = table("Latency", ">n", ">p50", ">p95", ">p99", caption=wording.small_samples(agent))
     for key, figures in agent["latency_s"].items():
@@ -136,6 +135,21 @@ def _breakdown(agent: dict[str, Any]) -> RenderableType:
         for part in wording.parts_of(agent, phase["phase"]):
             add(text(f"  {wording.cause(part)}"), part, wording.colour(part["cause"]), "━")
     return rows
+
+
+def _levers(agent: dict[str, Any]) -> RenderableType:
+    caption = wording.ABOUT_LEVERS if agent["levers"] else ""
+    rows = table("What to change", ">Requests", ">Saves from the mean", ">Share", caption=caption)
+    for one in agent["levers"]:
+        saving = wording.lever_saving(one), wording.percent(one["share"])
+        rows.add_row(_with_id(one["lever"], one["id"]), f"{one['requests']:,}", *saving)
+    for one in agent["actions_without_estimate"]:
+        rows.add_row(text(one["text"], "cyan"), f"{one['requests']:,}", text("no estimate", "dim"))
+    return rows
+
+
+def _with_id(action: str, name: str) -> Text:
+    return Text.assemble(text(action, "cyan"), text(f" [{name}]" if name and name != action else "", "dim"))
 
 
 def _percentiles(figures: dict[str, Any], percents: tuple[int, ...]) -> list[str]:
@@ -171,7 +185,7 @@ def _what_if(agent: dict[str, Any]) -> RenderableType:
     rows.add_row("As measured", *_percentiles(agent["latency_s"]["all_attempts"], (50, 95)))
     for one in agent["what_if"]:
         rows.add_row(
-            text(one["change"], "cyan"),
+            _with_id(one["change"], ", ".join(one["actions"])),
             *(wording.predicted(one, percent) for percent in (50, 95)),
             f"{one['requests_changed']:,}",
         )

@@ -12,7 +12,6 @@ from meshtrace.diagnosis.warnings import WARNINGS
 from meshtrace.export.sink import Sink
 from meshtrace.records.verdict import Assessment, FinishedRequest
 
-WARNING_TEXTS = {name: kind.text for name, kind in WARNINGS.items()}
 _LEAST_SHOWN_SHARE = 0.005
 _MOST_PARTS = 6
 
@@ -34,10 +33,6 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def advice(levers: Sequence[str]) -> str:
-    return " ".join(f"{lever}." for lever in levers)
 
 
 def _lines(assessment: Assessment) -> list[str]:

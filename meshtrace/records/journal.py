@@ -11,14 +11,13 @@ from datetime import datetime, timezone
 from typing import Any, get_args
 from urllib.parse import urlsplit
 
+from meshtrace.json_fields import Json, children
 from meshtrace.records.codec import DecodeError, decode, encode
 from meshtrace.records.conditions import Conditions, CpuConditions, GpuConditions, ModelKey, ModelRun
 from meshtrace.records.model import KvLayers, ModelFacts
 from meshtrace.records.timeline import IN_PROCESS, PHASES, ModelCall, Outcome, Phase, Span, Timeline
 from meshtrace.records.verdict import Action, Assessment, Diagnosis, Domain, Part, Usage
 from meshtrace.units import NS_PER_S, to_ns
-
-Json = dict[str, Any]
 
 SCHEMA = 1
 _MOST_PAUSES = 32  # A token stream has one for each token. Of the shorter ones, only the sum is kept.
@@ -182,6 +181,10 @@ class Line:
         if names and type(stored) is list:
             stored = [one for one in stored if type(one) is not dict or one.get("name") in names]
         return decode(tuple[Usage, ...], stored, "readings")
+
+    def tool_names(self) -> set[str]:
+        """As far as its spans can be read, and at a fraction of the cost of `entry`."""
+        return {str(one.get("name")) for one in children(self._stored, "spans") if one.get("kind") == "tool"}
 
     def entry(self) -> Entry:
         """Where the line has no spans, its phases stand for them, one after another."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 PERCENTS = (50, 95, 99)
+FIGURES = ("mean", "max", *(f"p{percent}" for percent in PERCENTS))  # The times that `spread` gives.
 
 
 def nearest_rank(ordered: Sequence[float], percent: int) -> float:
@@ -25,7 +26,5 @@ def spread(values: Iterable[float]) -> dict[str, Any] | None:
     figures |= {f"p{percent}": nearest_rank(ordered, percent) for percent in PERCENTS}
     if thin := [percent for percent in PERCENTS if len(ordered) < fewest_for(percent)]:
         needs = " and ".join(f"p{percent} needs {fewest_for(percent)}" for percent in thin)
-        figures["note"] = (
-            f"A sample of {len(ordered)} is too small: {needs}, so this is just the slowest request."
-        )
+        figures["note"] = f"A sample of {len(ordered)} is too small: {needs}, so this is the slowest request."
     return figures

@@ -12,8 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import get_args
 
-from meshtrace.records.journal import Line, Verdict, known_phase, unix_time
+from meshtrace.records.journal import Header, Line, known_phase, unix_time
 from meshtrace.records.timeline import PHASES, Outcome
+from meshtrace.records.verdict import Part
+from meshtrace.report.levers import Levers
 from meshtrace.report.selection import Selection
 
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
@@ -50,6 +52,7 @@ class Requests:
         self.verdicts: dict[Attribution | None, int] = {None: 0}
         self.parts: dict[Attribution, PartColumn] = {}
         self.with_breakdown = 0
+        self.levers = Levers()
         self.warnings: Counter[str] = Counter()
         self.bundles: set[str] = set()
         self.figures: dict[tuple[str, str, str], list[float]] = {}  # Each one's count, sum and peak.
@@ -86,7 +89,7 @@ class Requests:
         if not request.has_duration:
             self.untimed[request.outcome] += 1
             return
-        self._add_verdict(request.diagnosis)
+        self._add_verdict(request)
         self.durations_s.append(request.duration_s)
         self.first_useful_s.append(math.nan if request.first_useful_s is None else request.first_useful_s)
         self.started_at.append(unix_time(request.started_at))
@@ -104,8 +107,8 @@ class Requests:
         if self.slowest is None or request.duration_s > self.slowest.header.duration_s:
             self.slowest = line
 
-    def _add_verdict(self, verdict: Verdict | None) -> None:
-        if verdict is None:
+    def _add_verdict(self, request: Header) -> None:
+        if (verdict := request.diagnosis) is None:
             self.verdict_codes.append(0)
             return
         key: Attribution = verdict.phase, verdict.domain, verdict.cause
@@ -116,13 +119,25 @@ class Requests:
             self.warnings[warning] += 1
         self.with_breakdown += bool(verdict.breakdown)
         index = len(self.durations_s)
-        for part in verdict.breakdown:
+        self.levers.add(verdict.actions, request.duration_s)
+        # The first release named one cause, for all of the longest phase.
+        for part in verdict.breakdown or [
+            Part(verdict.phase, verdict.domain, verdict.cause, request.phases_s.get(verdict.phase, 0), "")
+        ]:
             key = part.phase, part.domain, part.cause
             if key not in self.parts and len(self.parts) < _MOST_KINDS:
                 self.parts[key] = PartColumn()
             if column := self.parts.get(key):
                 column.requests.append(index)
                 column.seconds.append(part.seconds)
+
+    def finish(self) -> None:
+        """After the last line."""
+        if (count := len(self) - self.verdict_codes.count(0) - self.with_breakdown) > 0:
+            older = [
+                line for line in self.sample() if (found := line.header.diagnosis) and not found.breakdown
+            ]
+            self.levers.add_older(older, count)
 
     def offer(self, line: Line, text: str | None, ticket: float, room: int) -> None:
         """Keeps the requests with the highest tickets."""
@@ -140,18 +155,17 @@ class Agents(dict[str, Requests]):
         self._admits = selection.admits if selection and selection != Selection() else None
         self._ticket = random.Random(1).random
 
-    def add(self, line: Line, text: str | None = None) -> Requests | None:
-        """Gives the agent's requests, if the line is now in their columns."""
+    def add(self, line: Line, text: str | None = None) -> bool:
+        """Whether the selection admits it."""
         if self._admits and not self._admits(line.header):
             self.left_out += 1
-            return None
+            return False
         name = line.header.name or "request"
         if name not in self and len(self) >= MOST_AGENTS:
             name = OTHER_AGENTS
         requests = self[name] if name in self else Requests(name)
         requests.add(line)
         self[name] = requests
-        if not line.header.has_duration:
-            return None
-        requests.offer(line, text, self._ticket(), max(_SAMPLED // len(self), 50))
-        return requests
+        if line.header.has_duration:
+            requests.offer(line, text, self._ticket(), max(_SAMPLED // len(self), 100))
+        return True

@@ -11,7 +11,6 @@ from itertools import compress, groupby
 from typing import Any
 
 from meshtrace.records.timeline import PHASES
-from meshtrace.report.levers import levers
 from meshtrace.report.percentiles import spread
 from meshtrace.report.requests import OUTCOMES, Requests
 
@@ -61,7 +60,7 @@ def summarise(requests: Requests) -> dict[str, Any]:
         "slowest_5_percent": next(iter(_verdicts(requests, slowest)), None),
         "warnings": dict(requests.warnings.most_common()),
         "domains": list(_domains(requests)),
-        "levers": levers(total, total_s, requests.sample()),
+        **requests.levers.summary(total, total_s),
     }
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from meshtrace import units
-from meshtrace.export.console import WARNING_TEXTS
+from meshtrace.diagnosis.actions import describe_gain
+from meshtrace.diagnosis.causes import CAUSES
+from meshtrace.diagnosis.warnings import WARNINGS
 from meshtrace.records.verdict import Diagnosis
 from meshtrace.report.percentiles import fewest_for
 
@@ -18,7 +20,8 @@ LATENCIES = {
     "warm": "Warm",
 }
 ABOUT_LEVERS = (
-    "Each saving is estimated by replaying the requests with that one change, so they do not add up."
+    "Each saving comes from replaying the requests with that one change, so they do not add up. "
+    "To combine actions, give their [ids] to --what-if."
 )
 ABOUT_REJECTIONS = (
     "A rejected answer failed its task's check, which is about the model's quality and not its speed. "
@@ -26,29 +29,6 @@ ABOUT_REJECTIONS = (
 )
 _LEAST_SHARE = 0.005  # Of all the time. A smaller part is not worth a line.
 _MOST_CAUSES = 3
-MEANINGS = {
-    "saturated": "memory delivers the weights as fast as it can",
-    "inefficient_kernels": "the GPU is busy, yet far below its bandwidth",
-    "host_overhead": "the GPU idles between small launches",
-    "weights_not_resident": "the weights cross the bus for every token",
-    "partial_offload": "some layers run on the CPU",
-    "compute": "arithmetic sets the pace, not memory",
-    "gpu_throttled": "the GPU's clock is held down",
-    "cpu_contention": "the engine waits for a core",
-    "cpu_quota": "the engine is held to a CPU limit",
-    "paging": "weights are read back from disk",
-    "prefix_cache_miss": "the same prompt text is evaluated again",
-    "kv_preemption": "the engine evicts sequences for lack of memory",
-    "download": "the model is fetched during the request",
-    "upload": "the weights are filling the GPU",
-    "cold_load": "the model has to be loaded first",
-    "reload": "the model is loaded again and again",
-    "overload": "there is more work than slots",
-    "slow_tool": "one tool is slow",
-    "redundant_calls": "the same tool call is repeated",
-    "app_code": "it is the app's own code",
-    "unknown": "the evidence for a cause is missing",
-}
 
 
 def verdict(found: dict[str, Any]) -> str:
@@ -66,15 +46,16 @@ def _place(found: dict[str, Any]) -> str:
 
 
 def meaning(found: dict[str, Any]) -> str:
-    return MEANINGS.get(found["cause"], "")
+    """Nothing for a cause of a later release."""
+    return CAUSES[found["cause"]].meaning if found["cause"] in CAUSES else ""
 
 
 def colour(cause: str) -> str:
-    return "#9aa4ae" if cause == "unknown" else "#0072b2"
+    return CAUSES.get(cause, CAUSES["unknown"]).colour
 
 
 def warning(name: str) -> str:
-    return WARNING_TEXTS.get(name, name)
+    return WARNINGS[name].text if name in WARNINGS else name
 
 
 def parts_of(agent: dict[str, Any], phase: str) -> list[dict[str, Any]]:
@@ -103,22 +84,31 @@ def gaps(agent: dict[str, Any]) -> list[str]:
     if not agent["phases"]:
         notes.append("This data has latencies only, so it has no phases and no verdict.")
     elif without := attempts - untimed - agent["requests_with_breakdown"]:
-        notes.append(f"{without:,} of {attempts:,} requests were recorded without a breakdown by cause.")
+        notes.append(
+            f"{without:,} of {attempts:,} requests were recorded by an earlier release, "
+            "which named a cause only for the longest phase."
+        )
     return notes
 
 
 def advice(diagnosis: Diagnosis) -> list[tuple[str, str]]:
-    """Each action with its saving. A line of the first release has only the texts."""
-    return [(lever, "") for lever in diagnosis.levers]
+    """Each action with its gain. A line of the first release has only the texts."""
+    with_gains = [(action.text, describe_gain(action)) for action in diagnosis.actions]
+    return with_gains or [(lever, "") for lever in diagnosis.levers]
 
 
 def lever_saving(lever: dict[str, Any]) -> str:
-    return units.seconds(lever["saves_each_s"])
+    return _with_range(lever["saves_each_s"], lever["low_each_s"], lever["high_each_s"])
 
 
 def predicted(trial: dict[str, Any], percent: int) -> str:
-    figures = trial["latency_s"]
-    return units.seconds(figures[f"p{percent}"]) + ("*" if figures["n"] < fewest_for(percent) else " ")
+    figures = (trial[key][f"p{percent}"] for key in ("latency_s", "low_latency_s", "high_latency_s"))
+    return _with_range(*figures) + ("*" if trial["latency_s"]["n"] < fewest_for(percent) else " ")
+
+
+def _with_range(*figures_s: float) -> str:
+    expected, low, high = (f"{'-' * (one < 0)}{units.seconds(abs(one))}" for one in figures_s)
+    return expected if low == high else f"{expected} ({low} to {high})"
 
 
 def outcomes(agent: dict[str, Any]) -> str:

@@ -67,6 +67,10 @@ def test_the_highest_load_that_meets_the_objective_and_what_binds_beyond_it(
     assert alone["counted_input_tokens"] == pytest.approx(200, abs=2) and alone["peak_ram_bytes"]
     (answer,) = results["answers"]
     assert (answer["highest_load"], answer["beyond"]["verdict"]["cause"]) == ("1 at once", "overload")
+    assert crowded["breakdown"][0]["cause"] == "overload"
+    assert sum(part["seconds"] for part in crowded["breakdown"]) == pytest.approx(
+        20 * crowded["latency_s"]["mean"]
+    )
     # No two share a start.
     assert len({prompt[:8] for prompt in slots.prompts[1:]}) == len(slots.prompts) - 1
 

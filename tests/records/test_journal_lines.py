@@ -11,6 +11,7 @@ from meshtrace.records.model import KvLayers, ModelFacts
 from meshtrace.records.timeline import ModelCall, PromptReuse, Rhythm, Sharing, Span, Timeline
 from meshtrace.records.verdict import Action, Assessment, Diagnosis, Evidence, Part, Usage
 from tests.support.journals import NOON_NS, S
+from tests.support.json_values import places
 from tests.support.traced import ROOT, read_journal
 
 T = 98_765_432_123_456_789  # A monotonic clock after three years.
@@ -48,7 +49,7 @@ DIAGNOSIS = Diagnosis(
 )
 SPANS = (
     Span("answer", "request", "other", T, T + 5 * S + 1, outcome="rejected"),
-    Span("rates", "tool", "tool", T + 7, T + S, 0, ((T + 100, T + 301),), repeated=True),
+    Span("rates", "tool", "tool", T + 7, T + S, 0, ((T + 100, T + 301),), repeated=True, cpu_ns=9),
     Span("chat m", "model_call", "decode", T + S, T + 5 * S, 0, call=CALL),
 )
 
@@ -108,13 +109,6 @@ def test_the_first_release_s_readings_become_the_conditions_of_decode():
     (run,) = Line(line).entry().assessment.runs.values()
     gpu = run.conditions["decode"].gpu
     assert (run.facts.step_bytes, gpu.peak_bytes_per_s, gpu.hbm_bytes_per_s) == (269100288, 3e11, None)
-
-
-def places(value):
-    for key, held in value.items() if isinstance(value, dict) else enumerate(value):
-        yield value, key
-        if isinstance(held, dict | list):
-            yield from places(held)
 
 
 @settings(max_examples=300)

@@ -37,6 +37,17 @@ def test_which_phase_moved_and_the_gate(as_json, command, tmp_path):
     assert "B is better" in command("compare", after, before, "--max-regression", "10%")
 
 
+def test_which_cause_moved(as_json, command, tmp_path):
+    def side(name, wait_s):
+        lines = (request(("admission", 0, wait_s + at / 50), ("tool:rates", 5, 6)) for at in range(20))
+        return write(tmp_path / name, lines)
+
+    result = as_json("compare", side("a", 1), side("b", 4), "--fail-over", "10%")
+    moved = {row["name"]: round(row["change"], 3) for row in result["agents"][0]["causes_s"] if row["moved"]}
+    assert moved == {"overload": 3, "unknown": -3} and result["fail_over"] == result["max_regression"] == 0.1
+    assert "By cause" in command("compare", tmp_path / "a", tmp_path / "b")
+
+
 @pytest.mark.parametrize("count", [3, 50])
 def test_a_bundle_that_refuses_everything_at_once_does_not_win(as_json, tmp_path, count):
     serving = [request(("decode", 0, 3 + at / 10), bundle="v1") for at in range(count)]

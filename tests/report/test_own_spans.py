@@ -126,6 +126,7 @@ def test_spans_give_what_the_journal_gives(as_json, engine, tmp_path, monkeypatc
     flags = [word for change in CHANGES for word in ("--what-if", change)]
     (from_spans,) = as_json("report", spans, *flags)["agents"]
     (from_journal,) = as_json("report", traced.path, *flags)["agents"]
-    for key in ("name", "outcomes", "typical", "phases", "warnings", "bundles"):
+    for key in ("name", "outcomes", "typical", "phases", "breakdown", "levers", "warnings", "bundles"):
         assert from_spans[key] == from_journal[key]
-    assert estimates_s(from_spans) == pytest.approx(estimates_s(from_journal))
+    # Only the journal has the size of the KV cache, which a shorter context makes cheaper to read.
+    assert estimates_s(from_spans) == pytest.approx(estimates_s(from_journal), rel=0.005)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from meshtrace.diagnosis.causes import CAUSES
 from tests.support.journals import dram, request, write
 
 
@@ -42,12 +43,28 @@ def test_what_binds_the_typical_request_and_the_slowest(as_json, journal):
     assert (agent["typical"]["phase"], agent["slowest_5_percent"]["cause"]) == ("decode", "overload")
     assert sum(phase["mean_s"] for phase in agent["phases"]) == pytest.approx(latency["all_attempts"]["mean"])
     assert [(one["domain"], one["share"]) for one in agent["domains"]] == [("dram", 0.75)]
-    assert [(one["assuming"], round(one["saves_s"], 3)) for one in agent["levers"]] == [
-        ("decode halves", 58.5),
-        ("the wait is avoided", 40),
-        ("its time halves", 18),
-        ("the load is avoided", 5),
+    assert [(one["id"], one["requests"], round(one["saves_s"])) for one in agent["levers"]] == [
+        ("shorter_answer", 39, 79),  # With half of the wait behind the answers.
+        ("more_capacity", 2, 40),
+        ("faster_tool:rates", 36, 18),
+        ("keep_loaded", 1, 5),
     ]
+    assert [(one["cause"], round(one["seconds"])) for one in agent["breakdown"][:4]] == [
+        ("unknown", 117),
+        ("overload", 40),
+        ("slow_tool", 36),
+        ("cold_load", 5),
+    ]
+    assert sum(one["share"] for one in agent["breakdown"]) == pytest.approx(1)
+
+
+def test_the_terminal_and_the_page_show_the_breakdown_and_the_actions(command, journal, tmp_path):
+    output = command("report", journal, "--agent", "answer", "--html", tmp_path / "page")
+    assert "overload 1 s 20%" in output and "[faster_tool:rates] 36 450 ms (" in output
+    page = (tmp_path / "page").read_text()
+    assert CAUSES["overload"].meaning in page and CAUSES["overload"].colour in page
+    drawn = command("report", journal, "--trace-id", "abc")
+    assert "20 s admission overload waited 20 s" in drawn and "1. Add capacity" in drawn
 
 
 @pytest.mark.parametrize(
@@ -207,37 +224,17 @@ def test_a_line_with_only_the_documented_fields(as_json, tmp_path):
 
 
 def test_damaged_spans_cost_only_what_needs_them(as_json, tmp_path):
+    root = request(("decode", 0, 2))["spans"][0]
     damaged = [
         request(("decode", 0, 2), spans=spans)
-        for spans in ([{}], [3], "x", [{"parent": None}, {"parent": 9}])
+        for spans in ([{}], [3], "x", [root, root | {"parent": 9}], [root | {"paused_s": "1"}])
     ]
     path = write(tmp_path / "j", damaged)
     (agent,) = as_json("report", path, "--what-if", "decode 2x faster", "--html", tmp_path / "page")["agents"]
-    assert (agent["attempts"], agent["what_if"][0]["requests_changed"]) == (4, 0)
+    assert (agent["attempts"], agent["what_if"][0]["requests_changed"]) == (5, 0)
 
 
 def test_a_journal_whose_whole_numbers_gained_a_point_keeps_its_phases(as_json, journal):
     clean = as_json("report", journal)
     journal.write_text(journal.read_text().replace('"schema": 1,', '"schema": 1.0,'))
     assert as_json("report", journal) == clean
-
-
-@pytest.mark.parametrize(
-    ("phase", "cause", "its_lever", "the_others", "share_saved"),
-    [
-        ("model_load", "download", "Keep the model's files local", "Keep the model loaded", 1),
-        ("decode", "cpu_contention", "Give the engine its cores back", "Shorter answers", 0.5),
-        ("prefill", "paging", "More RAM, or a smaller model", "Shorter prompts", 0.5),
-        ("engine_queue", "kv_preemption", "Fewer or shorter sequences", "More capacity", 1),
-    ],
-)
-def test_a_cause_s_lever_is_credited_only_with_the_requests_that_have_it(
-    as_json, tmp_path, phase, cause, its_lever, the_others, share_saved
-):
-    entries = [request((phase, 0, spent_s)) for spent_s in (4, 4, 4, 60)]
-    entries[-1]["diagnosis"]["cause"] = cause
-    (agent,) = as_json("report", write(tmp_path / "j", entries))["agents"]
-    first, second = agent["levers"]
-    assert first["lever"].startswith(its_lever) and second["lever"].startswith(the_others)
-    assert first["assuming"].endswith(" in 25% of requests")
-    assert (first["saves_s"], second["saves_s"]) == pytest.approx((60 * share_saved, 12 * share_saved))

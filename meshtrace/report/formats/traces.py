@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -12,6 +12,7 @@ from meshtrace import json_fields
 from meshtrace.diagnosis import assess
 from meshtrace.export import names
 from meshtrace.json_fields import Json
+from meshtrace.performance.critical_path import critical_times_ns
 from meshtrace.records.codec import DecodeError
 from meshtrace.records.journal import Entry, Line, to_json
 from meshtrace.records.timeline import PHASES, UNKNOWN_ENGINE, ModelCall, Outcome, Span, SpanKind, Timeline
@@ -68,7 +69,8 @@ class Traces:
                 timeline = _timeline(root, children)
                 if judged or any(span.call or span.kind == "tool" for span in timeline.spans):
                     bundle = json_fields.name(root.attributes, names.BUNDLE)
-                    stored = to_json(Entry(assess(timeline, {}), "", bundle, trace_id))
+                    assessment = assess(timeline, {}, _critical_ns(timeline.spans))
+                    stored = to_json(Entry(assessment, "", bundle, trace_id))
                     try:
                         yield Line(stored | _as_judged(root.attributes, stored) if judged else stored)
                     except DecodeError as error:
@@ -104,6 +106,18 @@ def _timeline(root: SavedSpan, children: dict[str, list[SavedSpan]]) -> Timeline
     ):
         spans[0] = replace(spans[0], name=agent)  # The root may be a web server's span.
     return Timeline(tuple(spans), root.start_ns)
+
+
+def _critical_ns(spans: Sequence[Span]) -> list[int]:
+    """A stream's pauses are its consumer's time, though an export does not say when they were."""
+    critical_ns = list(critical_times_ns(spans))
+    for index, span in reversed(list(enumerate(spans))):  # Children come after their parents.
+        if span.parent is not None:
+            # What a child has handed up is handed on, as far as this span was paused too.
+            moved_ns = min(span.unlisted_pauses_ns, critical_ns[index])
+            critical_ns[index] -= moved_ns
+            critical_ns[span.parent] += moved_ns
+    return critical_ns
 
 
 def _add(spans: list[Span], saved: SavedSpan, parent: int, has_stages: bool) -> int:
