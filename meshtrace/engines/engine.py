@@ -42,6 +42,8 @@ class Engine:
     # The series on its /metrics page, each with the field of EngineLoad that it gives.
     # A name may end in one {label="value"}, as in PromQL.
     load_series: ClassVar[Mapping[str, str]] = {}
+    metrics_flag: str | None = None  # What turns that page on, where it is off by default.
+    timed_by: Literal["replies", "native_replies", "metrics"] | None = None  # Gives the exact phases.
 
     batches = False  # With default settings, it decodes several calls in one step.
     serves_in_turn = False  # With default settings, it serves one call at a time.

@@ -43,6 +43,8 @@ class LlamaServer(Engine):
         "llamacpp:kv_cache_usage_ratio": "kv_used_share",
         "llamacpp:prompt_tokens_total": "prompt_tokens",
     }
+    metrics_flag = "--metrics"
+    timed_by = "replies"
     batches = offloads_to_cpu = True
 
     def recognises(self, frame: Json) -> bool:

@@ -37,6 +37,7 @@ class Sglang(Engine):
         "sglang:num_retracted_requests_total": "preemptions",
         'sglang:realtime_tokens_total{mode="prefill_compute"}': "prompt_tokens",
     }
+    metrics_flag = "--enable-metrics"
     batches = tensor_parallel = claims_memory_at_start = streams_by_step = True
 
     def recognises(self, frame: Json) -> bool:

@@ -56,6 +56,7 @@ class Vllm(Engine):
         "vllm:request_prefill_kv_computed_tokens_sum": "evaluated_input_tokens",
         "vllm:request_num_preemptions_sum": "finished_preemptions",
     }
+    timed_by = "metrics"
     batches = tensor_parallel = claims_memory_at_start = streams_by_step = True
 
     def recognises(self, frame: Json) -> bool:

@@ -10,6 +10,7 @@ INTEGRATIONS: dict[str, dict[str, str]] = {
         "transformers.modeling_utils": "transformers_hook:install_load",
         "huggingface_hub.file_download": "hub_hook:install",
     },
+    "llama_cpp": {"llama_cpp.llama": "llama_cpp_hook:install"},
     "threads": {"threading": "threads:install_threads", "concurrent.futures.thread": "threads:install_pools"},
     "multiprocessing": {"multiprocessing.pool": "process_pools:install"},
     "opentelemetry": {"opentelemetry.sdk.trace": "otel_spans:install"},

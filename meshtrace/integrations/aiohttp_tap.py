@@ -31,12 +31,14 @@ def _connect(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 @faults.guarded
 def _begin(request: Any) -> WireCall | None:
-    url = request.url
-    if not wire.is_model_route(request.method, url.raw_path):
+    if request.method != "POST":
+        return None
+    url, body = request.url, getattr(request.body, "_value", request.body)
+    if not (wire.is_model_route(url.raw_path) or wire.asks_for_tokens(url.raw_path, body)):
         return None
     call = wire.start_call(url.scheme, url.host or "", url.port, url.raw_path)
     if call is not None:
-        call.sent(getattr(request.body, "_value", request.body))
+        call.sent(body)
         setattr(request, _CALL, call)
     return call
 

@@ -15,14 +15,15 @@ from meshtrace.protocols.body import RawMessage
 from meshtrace.tracing.calls import WireCall
 
 _EXCHANGE = "_meshtrace_exchange"
+_OTHER_POST = "_meshtrace_post"  # The target of a POST that only its body can show to be a model call.
 
 
 class _Exchange:
     """Lives on a connection from the request line until the response's headers."""
 
-    def __init__(self, call: WireCall) -> None:
+    def __init__(self, call: WireCall, head_sent: bool) -> None:
         self.call = call
-        self.head_sent = False
+        self.head_sent = head_sent
         self.opening = False
 
 
@@ -35,14 +36,17 @@ def install(client: Any, patches: Patches) -> None:
 
 def _put_request(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = wrapped(*args, **kwargs)
-    _start(connection, argument(args, kwargs, 0, "method"), argument(args, kwargs, 1, "url"))
+    vars(connection).pop(_OTHER_POST, None)
+    method, target = argument(args, kwargs, 0, "method"), argument(args, kwargs, 1, "url") or ""
+    if method == "POST" and wire.is_model_route(target):
+        _start(connection, target)
+    elif method == "POST":
+        vars(connection)[_OTHER_POST] = target
     return result
 
 
 @faults.guarded
-def _start(connection: Any, method: str, target: str) -> None:
-    if not wire.is_model_route(method, target or ""):
-        return
+def _start(connection: Any, target: str, head_sent: bool = False) -> None:
     scheme = "https" if connection.default_port == 443 else "http"
     if not target.startswith("/"):  # Through a proxy, the request line holds the whole URL.
         url = urlsplit(target)
@@ -52,10 +56,14 @@ def _start(connection: Any, method: str, target: str) -> None:
     else:
         call = wire.start_call(scheme, connection.host, connection.port, target)
     if call is not None:
-        setattr(connection, _EXCHANGE, _Exchange(call))
+        setattr(connection, _EXCHANGE, _Exchange(call, head_sent))
 
 
 def _send(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    target = getattr(connection, _OTHER_POST, None)
+    if target is not None and wire.asks_for_tokens(target, argument(args, kwargs, 0, "data")):
+        del vars(connection)[_OTHER_POST]
+        _start(connection, target, head_sent=True)
     exchange: _Exchange | None = getattr(connection, _EXCHANGE, None)
     if exchange is None or exchange.opening:  # The first send may connect, and a tunnel sends while it does.
         return wrapped(*args, **kwargs)
@@ -83,6 +91,7 @@ def _close(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _get_response(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    vars(connection).pop(_OTHER_POST, None)
     exchange: _Exchange | None = vars(connection).pop(_EXCHANGE, None)
     if exchange is None:
         return wrapped(*args, **kwargs)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from time import monotonic_ns
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakSet
 
-from meshtrace import faults
+import wrapt
+
+from meshtrace import faults, tracing
 from meshtrace.integrations import wire
 from meshtrace.integrations.patches import Patches, argument
 from meshtrace.tracing.calls import WireCall
@@ -19,14 +24,15 @@ def install(httpx: Any, patches: Patches) -> None:
 
     @faults.guarded
     def start(request: Any) -> WireCall | None:
-        url = request.url
-        if request.method != "POST" or not wire.is_model_route(
-            "POST", path := url.raw_path.decode("latin-1")
-        ):
+        if request.method != "POST":
+            return None
+        url, path = request.url, request.url.raw_path.decode("latin-1")
+        body = b"".join(request.stream) if isinstance(request.stream, httpx.ByteStream) else None
+        if not (wire.is_model_route(path) or wire.asks_for_tokens(path, body)):
             return None
         call = wire.start_call(url.scheme, url.host, url.port, path)
-        if call is not None and isinstance(request.stream, httpx.ByteStream):
-            call.sent(b"".join(request.stream))
+        if call is not None:
+            call.sent(body)
         return call
 
     def send(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -53,15 +59,83 @@ def install(httpx: Any, patches: Patches) -> None:
         _follow(call, response, async_stream)
         return response
 
+    class OwnTransport(wrapt.ObjectProxy):  # type: ignore[type-arg]
+        """A transport of the app's own, for the length of one request."""
+
+        def handle_request(self, request: Any) -> Any:
+            with _OwnSend(type(self.__wrapped__), partial(start, request), sync_stream) as sending:
+                sending.response = self.__wrapped__.handle_request(request)
+            return sending.response
+
+        async def handle_async_request(self, request: Any) -> Any:
+            with _OwnSend(type(self.__wrapped__), partial(start, request), async_stream) as sending:
+                sending.response = await self.__wrapped__.handle_async_request(request)
+            return sending.response
+
+    def choose_transport(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        transport = wrapped(*args, **kwargs)
+        if type(transport) in (httpx.HTTPTransport, httpx.AsyncHTTPTransport) or tracing.active is None:
+            return transport
+        path = getattr(argument(args, kwargs, 0, "url"), "path", "")
+        return OwnTransport(transport) if wire.is_model_route(path) else transport
+
+    patches.wrap(httpx.Client, "_transport_for_url", choose_transport)
+    patches.wrap(httpx.AsyncClient, "_transport_for_url", choose_transport)
     patches.wrap(httpx.HTTPTransport, "handle_request", send)
     patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", send_async)
 
 
 @faults.guarded
 def _follow(call: WireCall, response: Any, stream_class: type) -> None:
-    headers = response.headers
-    call.responded(response.status_code, headers.get("content-type", ""), headers.get("content-encoding", ""))
-    response.stream = stream_class(response.stream, call)
+    status, content_type = response.status_code, response.headers.get("content-type", "")
+    if hasattr(response, "_content"):  # The transport has read and decoded it, so its stream is never used.
+        call.responded(status, content_type, "")
+        call.received(response.content)
+        call.close(body_ended=True)
+    else:
+        call.responded(status, content_type, response.headers.get("content-encoding", ""))
+        response.stream = stream_class(response.stream, call)
+
+
+class _OwnSend:
+    """Records a call only if its transport reaches no other tap, which knows the real URL and each retry."""
+
+    _untapped: ClassVar[WeakSet[type]] = WeakSet()  # The transports that reached none the last time.
+
+    def __init__(
+        self, transport_class: type, start: Callable[[], WireCall | None], stream_class: type
+    ) -> None:
+        self.response: Any = None
+        self._transport_class = transport_class
+        self._start = start
+        self._stream_class = stream_class
+
+    def __enter__(self) -> _OwnSend:
+        self._start_ns = monotonic_ns()
+        self._call = self._start() if self._transport_class in self._untapped else None
+        self._tap = wire.OuterTap(has_the_call=self._call is not None)
+        self._token = wire.outer_tap.set(self._tap)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._end(error)
+
+    @faults.guarded
+    def _end(self, error: BaseException | None) -> None:
+        self._tap.has_the_call = False  # A task that the transport started keeps a copy of the context.
+        with suppress(ValueError):  # An abandoned coroutine is closed in whatever context collects it.
+            wire.outer_tap.reset(self._token)
+        call = self._call
+        if self._tap.reached_a_tap:
+            self._untapped.discard(self._transport_class)
+        else:
+            self._untapped.add(self._transport_class)
+            if call is None and (call := self._start()) is not None:
+                wire.backdate(call, self._start_ns)
+        if call is not None and error is None:
+            _follow(call, self.response, self._stream_class)
+        elif call is not None:
+            call.close(error)
 
 
 class _Stream:

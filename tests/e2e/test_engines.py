@@ -12,7 +12,7 @@ from meshtrace.engines import ENGINES
 from meshtrace.engines.metadata import Metadata
 from meshtrace.models import gguf, gguf_facts, safetensors
 from tests.support import clients, real_engines
-from tests.support.clients import COMPATIBLE, MESSAGES, NATIVE
+from tests.support.clients import ANTHROPIC, COMPATIBLE, MESSAGES, NATIVE
 from tests.support.real_engines import http
 from tests.support.traced import calls, read_journal, verdict
 
@@ -20,6 +20,7 @@ from tests.support.traced import calls, read_journal, verdict
 class Engine:
     def __init__(self, server, path):
         self.server, self.path = server, path
+        self.name = "ollama" if path == NATIVE else "llama.cpp"
 
     def ask(self, tokens, stream=False, messages=MESSAGES, **more):
         """The engine's own seconds of prefill and of decode."""
@@ -112,13 +113,36 @@ def test_a_lone_caller_under_a_grammar_is_not_overloaded(ollama, traced, stream)
     assert "engine_queue" not in traced.one()["phases_s"]
 
 
-def test_ollama_s_compatible_route_is_split_by_token_arrival(ollama, traced):
-    Engine(ollama, NATIVE).ask(2)
-    for stream in (True, False):
-        clients.ask("openai", ollama.url, COMPATIBLE, stream, tokens=32)
-    _, streamed, whole = traced.all()
-    assert (calls(streamed)[0]["call"]["split"], streamed["diagnosis"]["phase"]) == ("arrival", "decode")
-    assert verdict(whole) == ("model_unsplit", "unknown", "unknown")
+@pytest.mark.parametrize(("name", "path"), [("openai", COMPATIBLE), ("anthropic", ANTHROPIC)])
+def test_routes_without_timings_are_estimated(real, traced, name, path):
+    for stream in (True, True, True, False):
+        clients.ask(name, real.server.url, path, stream, tokens=48)
+    entries = traced.all()
+    assert [entry["diagnosis"]["phase"] for entry in entries[-2:]] == ["decode"] * 2
+    last = calls(entries[-1])[0]["call"]
+    timed = (real.path, path) == (COMPATIBLE, COMPATIBLE)
+    assert (last["split"], last["engine"]) == ("engine" if timed else "estimated", real.name)
+
+
+def test_ollama_0_24_loads_and_answers_on_every_route(traced):
+    with real_engines.ollama(version="0.24") as server:
+        for name, path in (("ollama", NATIVE), ("openai", COMPATIBLE), ("anthropic", ANTHROPIC)):
+            clients.ask(name, server.url, path, True, tokens=16)
+        entries = traced.all()
+    assert ["model_load" in entry["phases_s"] for entry in entries] == [True, False, False]
+    assert all("decode" in entry["phases_s"] for entry in entries)
+    assert {calls(entry)[0]["call"]["engine"] for entry in entries} == {"ollama"}
+
+
+def test_a_router_s_swap_is_a_load(traced, tmp_path):
+    for model, kind in (("first", "Q8_0"), ("second", "Q4_K_M")):
+        (tmp_path / f"{model}.gguf").symlink_to(real_engines.gguf(kind))
+    with real_engines.llama_router(tmp_path, "--models-max", "1") as server:
+        for model in ("first", "second", "second"):
+            http(server.url + COMPATIBLE, {"model": model, "messages": MESSAGES, "max_tokens": 2})
+        entries = traced.all()
+    assert ["model_load" in entry["phases_s"] for entry in entries] == [True, True, False]
+    assert "engine_queue" not in entries[1]["phases_s"]
 
 
 def test_a_prompt_that_ollama_cut(ollama, traced):

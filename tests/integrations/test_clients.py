@@ -5,7 +5,8 @@ import pytest
 import meshtrace
 from tests.support import clients
 from tests.support.canned_engine import DECODE_S, PREFILL_S, Answer, recorded
-from tests.support.clients import COMPATIBLE, NATIVE
+from tests.support.clients import ANTHROPIC, COMPATIBLE, NATIVE
+from tests.support.exchanges import events
 from tests.support.traced import Traced, calls
 
 EVERY_WAY = [(name, path, stream) for path in (NATIVE, COMPATIBLE) for name, stream in clients.table(path)]
@@ -91,6 +92,29 @@ def test_past_the_cap_the_app_still_gets_every_byte(engine, tmp_path, monkeypatc
     assert result_of(name, engine.url, stream=False) == untraced
     assert traced.one()["outcome"] == "accepted"
     assert meshtrace.faults.dropped() == {"reply_too_large": 1}
+
+
+@pytest.mark.parametrize(("name", "stream"), clients.table(ANTHROPIC))
+def test_the_anthropic_sdk_makes_a_model_call_and_notices_nothing(engine, tmp_path, name, stream):
+    untraced = clients.ask(name, engine.url, ANTHROPIC, stream)
+    traced = Traced(tmp_path / "journal")
+    assert clients.ask(name, engine.url, ANTHROPIC, stream) == untraced
+    (call,) = calls(traced.one())
+    assert "outcome" not in call
+    assert call["call"].items() >= {"protocol": "anthropic", "input_tokens": 41, "output_tokens": 8}.items()
+
+
+@pytest.mark.parametrize("name", EVERY_TAP)
+@pytest.mark.parametrize(
+    ("frame", "is_model_call"),
+    [({"token": {"text": "Hi"}}, True), ({"progress": 5}, False)],
+    ids=["tokens", "other"],
+)
+def test_an_unlisted_route_is_a_model_call_if_it_streams_tokens(engine, traced, name, frame, is_model_call):
+    engine.answers = [Answer(events(*[frame] * 8))]
+    clients.CLIENTS[name][0](f"{engine.url}/v2/predict", {"inputs": "word " * 2000, "stream": True})
+    found = [(entry["outcome"], calls(entry)[0]["call"]["protocol"]) for entry in traced.all()]
+    assert found == [("accepted", "unknown")] * is_model_call
 
 
 @pytest.mark.parametrize("name", EVERY_TAP)

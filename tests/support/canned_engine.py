@@ -19,6 +19,7 @@ _RECORDINGS = {
     "/v1/chat/completions": "llama-v1-chat",
     "/v1/completions": "llama-v1-completions",
     "/v1/responses": "ollama-v1-responses",
+    "/v1/messages": "llama-v1-messages",
     "/completion": "llama-completion",
 }
 _METADATA = {"/api/ps": "ollama-ps.json", "/api/show": "ollama-show.json", "/props": "llama-props.json"}

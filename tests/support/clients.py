@@ -8,6 +8,7 @@ import urllib.request
 from urllib.parse import urlsplit
 
 import aiohttp
+import anthropic
 import httpx
 import httpx2
 import ollama
@@ -17,6 +18,7 @@ import urllib3
 
 MESSAGES = [{"role": "user", "content": "Write a long guide to saving, in ten steps."}]
 NATIVE, COMPATIBLE = "/api/chat", "/v1/chat/completions"
+ANTHROPIC = "/v1/messages"
 _JSON = {"Content-Type": "application/json"}
 CLIENTS = {}
 
@@ -69,6 +71,24 @@ async def with_openai_async(url, body):
     async with openai.AsyncOpenAI(base_url=url.removesuffix("/chat/completions"), api_key="none") as api:
         reply = await api.chat.completions.create(**body)
         return (type(reply), [part async for part in reply]) if body["stream"] else reply
+
+
+@client(ANTHROPIC)
+def with_anthropic(url, body):
+    body = {key: value for key, value in body.items() if key != "temperature"}
+    with anthropic.Anthropic(base_url=url.removesuffix(ANTHROPIC), api_key="none") as api:
+        reply = api.messages.create(**body)
+        return (type(reply), list(reply)) if body["stream"] else reply
+
+
+@client(ANTHROPIC)
+async def with_anthropic_async(url, body):
+    asked = {key: body[key] for key in ("model", "messages", "max_tokens")}
+    async with anthropic.AsyncAnthropic(base_url=url.removesuffix(ANTHROPIC), api_key="none") as api:
+        if not body["stream"]:
+            return await api.messages.create(**asked)
+        async with api.messages.stream(**asked) as reply:
+            return [text async for text in reply.text_stream]
 
 
 def _httpx(library, url, body):

@@ -100,7 +100,9 @@ def python_program(prefix_name, program, *packages):
 
 
 def python_with_llama_cpp():
-    return conda_program("llama-cpp-python", "python", "llama-cpp-python", "llama.cpp=*=cpu*", "python=3.11")
+    """Of this interpreter's version, so that it can use our packages too."""
+    python = "python={}.{}".format(*sys.version_info)
+    return conda_program("llama-cpp-python", "python", "llama-cpp-python", "llama.cpp=*=cpu*", python)
 
 
 def model_folder():
@@ -175,6 +177,14 @@ def vllm(*arguments, host="127.0.0.1", launcher=(), **variables):
     command += ["--max-model-len", "4096", "--kv-cache-memory-bytes", "1G", *arguments]
     with serving(command, f"http://{host}:{port}/health", VLLM_VARIABLES | variables, 400) as process:
         yield Server(f"http://{host}:{port}", process)
+
+
+@contextlib.contextmanager
+def llama_router(folder, *arguments):
+    """It serves each GGUF file in the folder under that file's name."""
+    command = [conda_program("llama.cpp", "llama-server"), "--models-dir", folder, "-c", "2048", *arguments]
+    with _on_a_free_port(command, "/health", "") as server:
+        yield server
 
 
 @contextlib.contextmanager
