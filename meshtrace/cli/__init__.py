@@ -20,7 +20,7 @@ COMMANDS = {
     "run": "trace a Python program without changing it",
     "report": "say what binds the requests of a journal, and what to fix first",
     "compare": "compare two journals or two bundles",
-    "doctor": "show what can be measured here, and how to get what is missing",
+    "doctor": "show what can be measured here or at an engine's URL, and how to get the rest",
     "calibrate": "measure this machine's bandwidth ceilings",
     "plan": "budget a model's memory and speed on paper",
     "bench": "load an engine or an agent, and find the most that it can serve",

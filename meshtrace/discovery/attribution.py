@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from meshtrace.discovery.snapshot import SeenEngine
 from meshtrace.records.hardware import Sample
@@ -21,6 +23,14 @@ _WIND_DOWN_NS = 2 * NS_PER_S  # vLLM's workers spin for a second after their las
 _STEADY_SHARE = 0.8
 _FEWEST_MATCHES = 2  # Another client's call may coincide with one of ours.
 _MOST_UNJUDGED = 64
+
+
+class StatedEngine(NamedTuple):
+    addresses: Collection[str]
+    port: int
+
+    def matches(self, engine: SeenEngine) -> bool:
+        return engine.port == self.port and urlsplit(engine.key).hostname in self.addresses
 
 
 def work_share(samples: Sequence[Sample], key: str, interval: Interval) -> float | None:
@@ -46,17 +56,17 @@ class Attribution:
     rested in step with the calls. Of those engines, the one that worked during a call served it.
     """
 
-    def __init__(self, port: int, stated_ports: Collection[int], samples: SamplesBetween) -> None:
+    def __init__(self, port: int, stated: Collection[StatedEngine], samples: SamplesBetween) -> None:
         self._port = port
-        self._stated_ports = stated_ports
+        self._stated = stated
         self._samples = samples
         self._bursts: deque[Interval] = deque(maxlen=_MOST_UNJUDGED)  # Of calls that overlap or adjoin.
         self._matches: Counter[str] = Counter()
         self._went_elsewhere = 0  # Bursts during which no engine of this host worked.
 
     def behind(self, engines: Collection[SeenEngine]) -> list[SeenEngine]:
-        if self._stated_ports:
-            return [one for one in engines if one.port in self._stated_ports]
+        if self._stated:
+            return [one for one in engines if any(stated.matches(one) for stated in self._stated)]
         if linked := [one for one in engines if self._port in one.relay_ports]:
             return linked
         if self._matches.total() <= 2 * self._went_elsewhere:
@@ -65,12 +75,14 @@ class Attribution:
 
     def server_of(self, call: Interval, engines: Collection[SeenEngine]) -> SeenEngine | None:
         behind = self.behind(engines)
-        if len(self._stated_ports) == len(behind) == 1:
+        if not behind:
+            return None
+        if len(self._stated) == len(behind) == 1:
             return behind[0]
         samples = self._samples(*call)
         shares = {one.key: work_share(samples, one.key, call) or 0.0 for one in behind}
         # Other replicas may be behind it too, and not be known yet.
-        if not self._stated_ports and not any(self._port in one.relay_ports for one in behind):
+        if not self._stated and not any(self._port in one.relay_ports for one in behind):
             others = (one for one in engines if one.key not in shares and self._matches[one.key])
             if any((work_share(samples, one.key, call) or 0) >= WORKING_SHARE for one in others):
                 return None
@@ -81,7 +93,7 @@ class Attribution:
         ):
             return started[0]
         ranked = sorted(behind, key=lambda one: -shares[one.key])
-        if not ranked or shares[ranked[0].key] < WORKING_SHARE:
+        if shares[ranked[0].key] < WORKING_SHARE:
             return None
         return (
             ranked[0] if all(shares[ranked[0].key] >= _LEAD * shares[one.key] for one in ranked[1:]) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from time import monotonic_ns
@@ -10,12 +11,12 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from meshtrace.discovery import ports
-from meshtrace.discovery.attribution import Attribution
+from meshtrace.discovery.attribution import Attribution, StatedEngine
 from meshtrace.discovery.load_reader import Activity
 from meshtrace.discovery.local_host import LocalHost
 from meshtrace.discovery.monitor_client import MonitorClient
 from meshtrace.discovery.snapshot import SeenEngine
-from meshtrace.engines import UNKNOWN, look_up, named
+from meshtrace.engines import UNKNOWN, answering, look_up, named
 from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
 from meshtrace.records.model import ModelFacts
@@ -65,14 +66,13 @@ class Endpoint:
         self._local = local
         self._monitors = monitors
         self._clock = clock
-        self._stated_ports = [
-            origin(behind)[2] for called, behind in settings.engine_urls if called == origin(url)
-        ]
+        self._stated_urls = [behind for called, behind in settings.engine_urls if called == origin(url)]
+        self._stated: list[StatedEngine] = []
         self._addresses: set[str] = set()
         self._listening_key: str | None = None  # Of the engine of this host that itself listens on the port.
         self._is_relayed = False
         self._attributions: dict[Host, Attribution] = {}
-        self._servers: dict[Interval, Server | None] = {}
+        self._servers: OrderedDict[Interval, Server | None] = OrderedDict()
         self._located_ns = self._scanned_ns = clock()
         self._scan_gap_ns = _FIRST_SCAN_GAP_NS
         self._family: tuple[int, ...] = ()
@@ -93,7 +93,10 @@ class Endpoint:
         self.is_here = ports.is_this_host(addresses)
         public = not addresses or any(ipaddress.ip_address(address).is_global for address in addresses)
         self.is_public = public and not self.is_here
-        self.monitor = next((one for one in self._monitors if one.serves(self.url, addresses)), None)
+        stated = {url: ports.addresses_of(origin(url)[1]) for url in self._stated_urls}
+        places = ((self.url, addresses), *stated.items())
+        self.monitor = next((one for place in places for one in self._monitors if one.serves(*place)), None)
+        self._stated[:] = [self._as_stated(url, found) for url, found in stated.items()]
         if self._may_be_local:
             self.scan()
 
@@ -122,7 +125,7 @@ class Endpoint:
         local, was_relayed = self._local, self._is_relayed
         changed = local.scan(relays=was_relayed)
         self._listening_key = local.key_at(self._addresses, self.port) if self.is_here else None
-        self._is_relayed = self._listening_key is None and not self._stated_ports
+        self._is_relayed = self._listening_key is None and not self._stated
         if self._is_relayed and not was_relayed and local.engines:
             local.scan(relays=True)
         local.watch([one.key for one in (self.local_engines() if self._listening_key else local.engines)])
@@ -134,11 +137,15 @@ class Endpoint:
         if not self._may_be_local:
             return []
         running = [one for one in self._local.engines if not one.ended]
-        listening = [one for one in running if one.key == self._listening_key]
-        return listening + self._attribution(self._local).behind(self._others(running, listening))
+        others = [one for one in running if one.key != self._listening_key]
+        return [one for one in running if one not in others] + self._attribution(self._local).behind(others)
 
     def local_metadata(self, key: str) -> Metadata | None:
         return self._local.metadata(key, self.url if key == self._listening_key else "")
+
+    @property
+    def is_resolved(self) -> bool:
+        return bool(self._addresses)
 
     @property
     def has_replicas(self) -> bool:
@@ -151,7 +158,7 @@ class Endpoint:
         """`called_directly` has the keys of engines whose work the app's other calls explain."""
         if call not in self._servers:
             if len(self._servers) >= _MOST_CALLS:
-                del self._servers[next(iter(self._servers))]
+                self._servers.popitem(last=False)
             relayed = [host for host in self._hosts() if not self._listening(host)]
             explained = set(called_directly) if relayed else set()
             for host in relayed:
@@ -164,15 +171,25 @@ class Endpoint:
     def listening_keys(self) -> list[str]:
         return [found.key for host in self._hosts() if (found := self._listening(host))]
 
-    def engine(self, server: Server | None) -> Engine:
-        if server:
-            return named(server.engine.engine)
+    def servers(self) -> list[Server]:
+        """All that are known to be behind it. A router's children come before the router."""
         for host in self._hosts():
             listening = self._listening(host)
-            behind = [listening] if listening else self._attribution(host).behind(host.engines)
-            if len(names := {one.engine for one in behind}) == 1:
-                return named(names.pop())
-        return self._replied_as
+            running = [one for one in host.engines if not one.ended and one != listening]
+            if found := [*self._attribution(host).behind(running), *filter(None, [listening])]:
+                return [Server(host, one) for one in found]
+        return []
+
+    def engine(self, server: Server | None) -> Engine:
+        names = {one.engine.engine for one in ([server] if server else self.servers())}
+        seen = named(names.pop()) if len(names) == 1 else UNKNOWN
+        return self._replied_as if seen is UNKNOWN else seen
+
+    def identify(self) -> Engine:
+        """Asks the endpoint, where neither a process nor a reply has said. A hosted API is asked nothing."""
+        if self.engine(None) is UNKNOWN and (self.monitor or not self.is_public):
+            self._replied_as = answering(self.metadata)
+        return self.engine(None)
 
     # Its models
 
@@ -195,14 +212,13 @@ class Endpoint:
     def look_up(self, server: Server | None, engine_name: str, model: str) -> None:
         if named(engine_name) is not UNKNOWN:
             self._replied_as = named(engine_name)
-        engine = named(server.engine.engine) if server else UNKNOWN
-        engine = named(engine_name) if engine is UNKNOWN else engine
-        key = _key(server)
+        engine, key = self.engine(server), _key(server)
         if server and server.host is self._local:
             if metadata := self.local_metadata(key):
                 self._facts[key, model] = _ask(engine, metadata, model, relayed=key != self._listening_key)
-        elif engine is not UNKNOWN or self.monitor or not self.is_public:  # A hosted API is asked nothing.
-            self._facts[key, model] = look_up(engine, self.metadata, model)
+        else:
+            engine = self.identify() if engine is UNKNOWN else engine
+            self._facts[key, model] = engine.look_up(self.metadata, model)
 
     def facts(self, server: Server | None, model: str) -> ModelFacts | None:
         found = self._merged_facts(server, model)
@@ -222,7 +238,12 @@ class Endpoint:
 
     @property
     def _may_be_local(self) -> bool:
-        return self.is_here or bool(self._stated_ports)
+        return not self.monitor if self._stated else self.is_here
+
+    def _as_stated(self, url: str, addresses: set[str]) -> StatedEngine:
+        """An engine that listens on every address of its host goes by the loopback one."""
+        on_host = self.monitor.serves(url, addresses) if self.monitor else ports.is_this_host(addresses)
+        return StatedEngine(addresses | {"127.0.0.1"} if on_host else addresses, origin(url)[2])
 
     def _hosts(self) -> list[Host]:
         hosts: list[Host] = [self.monitor] if self.monitor else []
@@ -230,30 +251,20 @@ class Endpoint:
 
     def _attribution(self, host: Host) -> Attribution:
         if host not in self._attributions:
-            self._attributions[host] = Attribution(self.port, self._stated_ports, host.samples)
+            self._attributions[host] = Attribution(self.port, self._stated, host.samples)
         return self._attributions[host]
 
     def _listening(self, host: Host) -> SeenEngine | None:
         if isinstance(host, MonitorClient):
-            return (
-                None if self._stated_ports else host.engine_at(self._addresses, self.port, self._replied_as)
-            )
+            return None if self._stated else host.engine_at(self._addresses, self.port, self._replied_as)
         return next((one for one in host.engines if one.key == self._listening_key), None)
-
-    @staticmethod
-    def _others(
-        engines: Collection[SeenEngine], listening: Collection[SeenEngine | None]
-    ) -> list[SeenEngine]:
-        return [one for one in engines if one not in listening]
 
     def _find_server(self, call: Interval) -> Server | None:
         for host in self._hosts():
             listening = self._listening(host)
+            others = [one for one in host.engines if one is not listening]
             # A router listens, and one of its children serves.
-            found = (
-                self._attribution(host).server_of(call, self._others(host.engines, [listening])) or listening
-            )
-            if found:
+            if found := self._attribution(host).server_of(call, others) or listening:
                 return Server(host, found)
         return None
 

@@ -42,6 +42,8 @@ def ask(url: str, token: str | None, back_s: float, after: str = "") -> tuple[sn
 class MonitorClient:
     def __init__(self, address: MonitorAddress, token: str | None) -> None:
         self.engines: tuple[snapshot.SeenEngine, ...] = ()
+        self.url = address.url
+        self.problem = ""  # Why the last pull failed.
         self._address = address
         self._token = token
         self._history = History()
@@ -54,7 +56,7 @@ class MonitorClient:
         if self._address.engine_url:
             named, called = urlsplit(self._address.engine_url), urlsplit(endpoint)
             return named.hostname == called.hostname and named.port in (None, called.port)
-        return not ports.addresses_of(urlsplit(self._address.url).hostname or "").isdisjoint(addresses)
+        return not ports.addresses_of(urlsplit(self.url).hostname or "").isdisjoint(addresses)
 
     def engine_at(self, addresses: Collection[str], port: int, kind: Engine) -> snapshot.SeenEngine | None:
         """The one that itself listens on the port."""
@@ -70,10 +72,10 @@ class MonitorClient:
             return
         back_s = (monotonic_ns() - earliest_ns) / NS_PER_S + _LEAD_S
         try:
-            latest, offset_ns = ask(self._address.url, self._token, back_s, self._after)
+            latest, offset_ns = ask(self.url, self._token, back_s, self._after)
         except OSError as error:
-            self._retry_ns = monotonic_ns() + _RETRY_NS
-            host = urlsplit(self._address.url).hostname
+            self.problem, self._retry_ns = str(error), monotonic_ns() + _RETRY_NS
+            host = urlsplit(self.url).hostname
             faults.drop("monitor_pull")
             faults.warn_once(f"monitor {host}", f"no readings from the monitor on {host}: {error}")
             return
@@ -82,7 +84,7 @@ class MonitorClient:
         for sample in latest.samples:
             self._history.add(snapshot.shifted(sample, offset_ns))
             self._after = f"{latest.run_id}.{sample.at_ns}"
-        self._snapshot = latest
+        self._snapshot, self.problem = latest, ""
         running = [
             replace(one, started_ns=one.started_ns and one.started_ns + offset_ns) for one in latest.engines
         ]

@@ -3,7 +3,7 @@
 import pytest
 
 from meshtrace.discovery import relays, replicas
-from meshtrace.discovery.attribution import Attribution
+from meshtrace.discovery.attribution import Attribution, StatedEngine
 from meshtrace.discovery.ports import EnginePort
 from meshtrace.discovery.snapshot import SeenEngine
 from meshtrace.engines import UNKNOWN
@@ -37,7 +37,10 @@ def servers(calls=CALLS, linked="", stated=(), on_gpu=False, **work):
         SeenEngine(key, "any", port, relay_ports=(PORT,) * (key in linked))
         for port, key in enumerate(work, 8000)
     ]
-    attribution, found = Attribution(PORT, stated, history(on_gpu, **work).covering), ""
+    attribution, found = (
+        Attribution(PORT, [StatedEngine([None], port) for port in stated], history(on_gpu, **work).covering),
+        "",
+    )
     for start_s, end_s in calls:
         call = round(start_s * S), round(end_s * S)
         attribution.learn(call, engines)

@@ -108,6 +108,14 @@ def test_the_user_can_state_the_engine(host, engine, tmp_path, monkeypatch):
     assert until(lambda: weights_of_next_call(traced, engine.server_port)) == 128_000
 
 
+def test_an_engine_stated_on_another_host_is_not_the_one_on_that_port_here(
+    host, engine, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MESHTRACE_ENGINE_URL", f"{engine.url}=http://198.51.100.7:{host.engine()}")
+    traced = Traced(tmp_path / "journal")
+    assert [weights_of_next_call(traced, engine.server_port) for _ in range(2)] == [None] * 2
+
+
 @pytest.mark.parametrize("value", ["http://proxy", "proxy=http://127.0.0.1:1", "http://proxy=8000"])
 def test_a_statement_that_is_not_two_urls_is_refused(value):
     with pytest.raises(settings.SettingError, match="MESHTRACE_ENGINE_URL must be"):
