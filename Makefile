@@ -9,7 +9,11 @@ export UV_NATIVE_TLS ?= 1
 help:  ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-16s %s\n", $$1, $$2}'
 
-demo: $(VENV)/has-transformers  ## A real model under four loads
+demo: $(VENV)/has-core  ## A real model under four loads
+	@$(BIN)/meshtrace demo --check $(ARGS) >/dev/null 2>&1; test $$? != 3 || { \
+		echo "With no running engine to use, the demo installs torch (about 6 GB on Linux) and downloads a 270 MB model."; \
+		echo "To avoid that, press Ctrl-C and start an engine, or pass ARGS='--engine URL'."; \
+		$(MAKE) --no-print-directory $(VENV)/has-transformers; }
 	@$(BIN)/meshtrace demo $(ARGS)
 
 test: $(VENV)/has-test  ## The unit tests
@@ -58,6 +62,11 @@ generate: $(VENV)/has-dashboards  ## Dashboards, alert rules and the runbook
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-core: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing meshtrace in $(VENV)"
+	@$(INSTALL) --editable .
+	@touch $@
 
 $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing meshtrace[$*] in $(VENV)"

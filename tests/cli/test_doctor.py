@@ -16,7 +16,9 @@ def no_engine_of_the_machine_s(monkeypatch, driver):
 
 def test_each_thing_missing_has_its_fix(command):
     output = command("doctor")
-    assert "no ceiling, so decode on the CPU gets no cause Fix: run `meshtrace calibrate`" in output
+    assert (
+        "no ceiling, so slow decode on the CPU cannot be diagnosed Fix: run `meshtrace calibrate`" in output
+    )
     assert "no NVIDIA driver was found" in output and "set OTEL_EXPORTER_OTLP_ENDPOINT" in output
 
 
@@ -76,12 +78,19 @@ def test_calibrate_refuses_a_busy_machine(command, monkeypatch):
 def test_the_demo_finds_an_ollama_whose_process_it_cannot_see(engine, monkeypatch):
     monkeypatch.setenv("OLLAMA_HOST", engine.url)
     engine.pages |= {"/api/version": b'{"version": "1"}', "/v1/models": b'{"data": [{"id": "smol:latest"}]}'}
-    assert models.choose(None, "smol", terminal.console())("Name three fruits.", 8)
+    assert models.served(None, "smol", terminal.console())("Name three fruits.", 8)
     assert len(engine.received) == 1
 
 
 def test_the_demo_names_an_engine_that_is_not_there(command, engine):
-    assert "no Ollama or llama-server with a model answers" in command(
-        "demo", "--engine", engine.url, status=2
-    )
+    assert "no engine with a model answers" in command("demo", "--engine", engine.url, status=2)
     assert "--engine must be a URL" in command("demo", "--engine", "olama", status=2)
+
+
+def test_the_demo_s_check_asks_for_torch_only_where_no_engine_has_a_model(command, engine, monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", engine.url)
+    monkeypatch.setattr(models, "has_torch", lambda: False)
+    command("demo", "--check", status=3)
+    engine.pages["/v1/models"] = b'{"data": [{"id": "smol"}]}'
+    assert "Using smol" in command("demo", "--check")
+    assert not engine.received

@@ -14,16 +14,23 @@ from meshtrace.cli.waterfall import waterfall
 from meshtrace.records.verdict import FinishedRequest
 from meshtrace.runtime import lifecycle
 
+NEEDS_TORCH = 3
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine",
         metavar="URL",
-        help="Ollama, llama-server or 'transformers'; default: an engine on this host, else transformers",
+        help="an engine's URL, or 'transformers'; default: an engine on this host, else transformers",
     )
     parser.add_argument("--model", help=f"default: the engine's smallest, or {models.DEFAULT_MODEL}")
     parser.add_argument("--repeat", action="store_true", help="repeat until interrupted, to fill a dashboard")
     parser.add_argument("--journal", metavar="FILE", help="also append the requests to this journal")
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help=f"only look for a model; the status is {NEEDS_TORCH} if torch must be installed",
+    )
     first_ceiling.configure(parser)
 
 
@@ -32,8 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("MESHTRACE_DISABLED is set, so there would be nothing to show")
     console = terminal.console()
     journal = settings.resolve(journal=arguments.journal).journal  # A bad path fails before the model loads.
+    model = models.served(arguments.engine, arguments.model, console)
+    if arguments.check:
+        return 0 if model or models.has_torch() else NEEDS_TORCH
     first_ceiling.take(arguments)
-    model = models.choose(arguments.engine, arguments.model, console)
+    model = model or models.in_process(arguments.model or models.DEFAULT_MODEL, console)
     with console.status("Warming up"):
         advisor = Advisor(model)
     lifecycle.init(settings.resolve().service_name or "meshtrace-demo", journal=journal, console=False)

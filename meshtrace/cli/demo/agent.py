@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from meshtrace.cli.demo.models import Model
+from meshtrace.cli.demo.models import Generate
 from meshtrace.tracing.admit import admit
 from meshtrace.tracing.markers import assembly, prompt_prep, request, tool
 
@@ -19,7 +19,7 @@ _ESSAY = "Write a long guide to saving for retirement, in ten detailed numbered 
 
 
 class Advisor:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Generate) -> None:
         self._model = model
         self._slot = threading.Semaphore(1)
         model(_QUESTION, 2)  # Loads the model.

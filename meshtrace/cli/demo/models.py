@@ -20,26 +20,33 @@ from meshtrace.json_fields import children, name
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TIMEOUT_S = 900
 
-Model = Callable[[str, int], str]  # Takes a prompt and the most tokens to generate.
+Generate = Callable[[str, int], str]  # Takes a prompt and the most tokens to generate.
 
 
-def choose(engine: str | None, model: str | None, console: Console) -> Model:
+def served(engine: str | None, model: str | None, console: Console) -> Generate | None:
+    """None where the model is to run in this process."""
     if engine != "transformers":
         for url in [settings.http_url("--engine", engine)] if engine else _local_engines():
-            if served := _served(url.removesuffix("/v1"), model, console):
-                return served
+            if found := _served(url.removesuffix("/v1"), model, console):
+                return found
         if engine:
             wanted = f"the model {model!r}" if model else "a model"
-            raise CommandError(f"no Ollama or llama-server with {wanted} answers at that --engine URL")
-    return _in_process(model or DEFAULT_MODEL, console)
+            raise CommandError(f"no engine with {wanted} answers at that --engine URL")
+    return None
+
+
+def has_torch() -> bool:
+    return all(map(importlib.util.find_spec, ("torch", "transformers")))
 
 
 def _local_engines() -> list[str]:
-    # Another user's Ollama, or one in a container, answers at its usual address but shows no process.
-    return [one.url for one in ports.main_ports(ports.engine_ports())] or [ollama.default_url()]
+    # On a server with no page of its own, even a list of models may cut off somebody's stream.
+    seen = [one.url for one in ports.main_ports(ports.engine_ports()) if one.engine.own_page]
+    # Another user's engine, or one in a container, answers at its usual address but shows no process.
+    return seen or [ollama.default_url()]
 
 
-def _served(url: str, model: str | None, console: Console) -> Model | None:
+def _served(url: str, model: str | None, console: Console) -> Generate | None:
     metadata = Metadata(url)
     native = bool(metadata.get("/api/version"))
     listed = [name(entry, "id") or "" for entry in children(metadata.get("/v1/models"), "data")]
@@ -74,11 +81,12 @@ def _post(url: str, body: object) -> Any:
     raise CommandError(f"the engine answered with status {status}: {data[:300].decode(errors='replace')}")
 
 
-def _in_process(model_name: str, console: Console) -> Model:
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+def in_process(model_name: str, console: Console) -> Generate:
+    if not has_torch():
         raise CommandError(
-            "no Ollama or llama-server with a model runs on this host.\n"
-            "Start one, name one with --engine URL, or `pip install torch transformers`."
+            "no engine with a model runs on this host.\n"
+            "Start one, name one with --engine URL, "
+            "or `pip install torch transformers` (about 6 GB on Linux)."
         )
     console.print(terminal.text(f"Using {model_name} through transformers"))
     with console.status("Importing torch"):
