@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from meshtrace import faults
@@ -30,7 +30,10 @@ class Health:
 
 
 class Sampler:
-    def __init__(self, sources: Sequence[Source], interval_s: float) -> None:
+    def __init__(
+        self, sources: Sequence[Source], interval_s: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._clock = clock
         self.history = History()
         self.health = [Health(source) for source in sources]
         self._interval_s = interval_s
@@ -50,8 +53,8 @@ class Sampler:
 
     def stay_eager(self, duration_s: float = 1.0) -> None:
         """Samples at the full rate for a while. An idle app is sampled seldom."""
-        was_idle = time.monotonic() > self._eager_until
-        self._eager_until = time.monotonic() + duration_s
+        was_idle = self._clock() > self._eager_until
+        self._eager_until = self._clock() + duration_s
         if was_idle:
             self._wake.set()
 
@@ -65,7 +68,7 @@ class Sampler:
         """A call into a driver cannot be interrupted, so a new thread goes on without that source."""
         for health in self.health:
             called_at = health.called_at
-            if called_at and time.monotonic() - called_at > HUNG_AFTER_S and health.problem != "it hangs":
+            if called_at and self._clock() - called_at > HUNG_AFTER_S and health.problem != "it hangs":
                 health.up, health.problem = False, "it hangs"
                 faults.drop("sampler_hung")
                 faults.warn_once(
@@ -90,8 +93,8 @@ class Sampler:
         at_ns = time.monotonic_ns()
         fields: Fields = {}
         for health in self.health:
-            if health.called_at is None and time.monotonic() >= health.retry_at:
-                found = _read(health)
+            if health.called_at is None and self._clock() >= health.retry_at:
+                found = _read(health, self._clock())
                 fields |= found | {"gpus": (*fields.get("gpus", ()), *found.get("gpus", ()))}
         return Sample(at_ns, **fields)
 
@@ -99,13 +102,13 @@ class Sampler:
         me = threading.current_thread()
         while self._thread is me:
             self._wake.clear()
-            started = time.monotonic()
+            started = self._clock()
             sample = faults.guarded(self.sample)()
             if sample and self._thread is me:
                 self.history.add(sample)
-                eager = time.monotonic() < self._eager_until
+                eager = self._clock() < self._eager_until
                 interval_s = self._interval_s if eager else max(self._interval_s, IDLE_INTERVAL_S)
-                self._wake.wait(max(interval_s - (time.monotonic() - started), interval_s / 2))
+                self._wake.wait(max(interval_s - (self._clock() - started), interval_s / 2))
             elif not sample:
                 self._wake.wait(RETRY_AFTER_S)
         if self._thread is None:
@@ -114,8 +117,8 @@ class Sampler:
                     faults.guarded(health.source.close)()
 
 
-def _read(health: Health) -> Fields:
-    health.called_at = time.monotonic()
+def _read(health: Health, now: float) -> Fields:
+    health.called_at = now
     try:
         if not health.opened:
             health.source.open()
@@ -126,7 +129,7 @@ def _read(health: Health) -> Fields:
     except AbsentError as absence:
         health.problem, health.retry_at = str(absence), float("inf")
     except Exception as error:
-        health.up, health.opened, health.retry_at = False, False, time.monotonic() + RETRY_AFTER_S
+        health.up, health.opened, health.retry_at = False, False, now + RETRY_AFTER_S
         health.problem = str(error)
         if not isinstance(error, DownError):
             faults.contain(f"the {health.source.name} sampler")
