@@ -82,7 +82,8 @@ def changed(stretch: Stretch, after: Step, device: Device) -> Estimate:
 
     # The GPU has room for as many bytes as it holds now, so smaller weights move in.
     size = after.weight_bytes / stretch.step.weight_bytes
-    missing = clamp(_share_on_cpu(stretch) + streamed_share(stretch))
+    by_its_time = waited.offload * step_s * _SLOWEST_CPU_BYTES_PER_S / stretch.step.weight_bytes
+    missing = clamp(max(_share_on_cpu(stretch), by_its_time) + _streamed_share(stretch))
     still_missing = max(1 - (1 - missing) / size, 0) if size < 1 else missing
     outside_ratio = size * still_missing / missing if missing else 1
 
@@ -130,7 +131,7 @@ def crossing_bytes(stretch: Stretch) -> float:
     return (gpu.pcie_rx_bytes_per_s or 0) * (stretch.step_s or 0) if gpu else 0
 
 
-def streamed_share(stretch: Stretch) -> float:
+def _streamed_share(stretch: Stretch) -> float:
     """Of a step's weights."""
     weight_bytes = stretch.step.weight_bytes
     return clamp(_is_streaming(stretch) * crossing_bytes(stretch) / weight_bytes) if weight_bytes else 0
