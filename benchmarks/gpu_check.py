@@ -4,6 +4,7 @@ It takes about three minutes, and writes the raw readings to gpu-readings.json: 
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -15,25 +16,13 @@ from pathlib import Path
 import torch
 
 import meshtrace
+from meshtrace.errors import InputError
 from meshtrace.hardware.gpu.nvidia import NvidiaSource
 from meshtrace.hardware.sampler import Sampler
+from meshtrace.plan import cards
 
 _WIDTH, _LAYERS = 8192, 16
 _LAYER_BYTES = _WIDTH * _WIDTH * 2
-# From the data sheets, by a part of the name that NVML gives. The first match wins.
-_SPECIFIED_GB_PER_S = {
-    "H200": 4800,
-    "H100 PCIe": 2000,
-    "H100 NVL": 3938,
-    "H100": 3350,
-    "A100-SXM4-80GB": 2039,
-    "A100 80GB PCIe": 1935,
-    "A100": 1555,
-    "L40": 864,
-    "L4": 300,
-    "T4": 320,
-    "RTX 4090": 1008,
-}
 
 
 class Check:
@@ -59,7 +48,8 @@ class Check:
             target.copy_(source)
 
     def chatty_step(self):
-        for _ in range(300):
+        self.resident_step()
+        for _ in range(5000):
             self.vector.add_(0)[0].item()
 
     def note(self, name, passed, detail):
@@ -80,9 +70,8 @@ class Check:
 
     def peak(self, specified):
         _, (gpu, *_) = self.sampled("idle", lambda: time.sleep(0.1), 3)
-        specified = specified or next(
-            (rate for name, rate in _SPECIFIED_GB_PER_S.items() if name in gpu.name), None
-        )
+        with contextlib.suppress(InputError):
+            specified = specified or cards.CARDS[cards.find(gpu.name)][1]
         computed = (gpu.peak_bytes_per_s or 0) / 1e9
         passed = specified and abs(computed / specified - 1) <= 0.03
         self.note("peak", passed, f"{gpu.name}: {computed:.0f} GB/s against {specified or 'no --peak given'}")

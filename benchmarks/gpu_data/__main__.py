@@ -53,6 +53,7 @@ def check(folder):
     print(f"\n{'Each source predicted by the others':<44}{'cases':>6}{'error':>8}{'in range':>10}  target")
     met = [
         report("plan, one sequence", unmeasured(primary, constants), 0.15),
+        report("  every context length", unmeasured(alone, constants)),
         report("  with no layer count", unmeasured(primary, constants, only_bytes=True)),
         report("  batches", unmeasured([run for run in batched if run.is_primary], constants)),
         report("  transformers", unmeasured(eager, constants)),
@@ -81,14 +82,15 @@ def tally(title, diagnoses, cause=None, most=None):
 
 
 def check_verdicts(folder, alone, batched):
-    """With the constants that meshtrace ships, which have seen these runs."""
-
     def judged(some, **options):
         return [verdicts.judge(run, busy, **options) for run in some for busy in (0.85, 0.93, 1)]
 
     def as_published(name):
         return [verdicts.judge(run) for run in runs.read(folder, name) if run.device.hbm_bytes_per_s]
 
+    print("\nThrough the real diagnosis, with the constants that meshtrace ships")
+    report("what-if, another weight format", verdicts.what_if(predictions.pairs(alone, "quant")))
+    report("what-if, another card", verdicts.what_if(predictions.pairs(alone, "gpu")))
     print("\nVerdicts, with the GPU 85, 93 and 100% busy where the source does not say")
     return [
         tally("one sequence", judged(alone), "inefficient_kernels", 0.05),

@@ -19,16 +19,19 @@ def unmeasured(runs, constants, *, only_bytes=False):
         yield run.source, expected_step_s(step, run.device, constants[run.source]), run.step_s
 
 
-def changes(runs, constants, column, setup=lambda run: (run.step, run.device)):
-    """From each run to each other that differs only in `column`."""
+def pairs(runs, column):
+    """Runs that differ only in `column`, in both orders."""
     groups = defaultdict(list)
     for run in runs:
         groups[run.described_by(*(other for other in _COLUMNS if other != column))].append(run)
-    for group in groups.values():
-        for before, after in permutations(group, 2):
-            if before.row[column] != after.row[column]:
-                estimate = changed_step_s(before.step_s, setup(before), setup(after), constants[after.source])
-                yield after.source, estimate, after.step_s
+    every = (pair for group in groups.values() for pair in permutations(group, 2))
+    return [(before, after) for before, after in every if before.row[column] != after.row[column]]
+
+
+def changes(runs, constants, column, setup=lambda run: (run.step, run.device)):
+    for before, after in pairs(runs, column):
+        estimate = changed_step_s(before.step_s, setup(before), setup(after), constants[after.source])
+        yield after.source, estimate, after.step_s
 
 
 def at_its_clock(run):

@@ -2,6 +2,8 @@
 
 from benchmarks.gpu_data import predictions
 from meshtrace.diagnosis import assess
+from meshtrace.diagnosis.what_if import Change, predict
+from meshtrace.performance.estimate import Estimate
 from meshtrace.records.conditions import Conditions, GpuConditions, LoadConditions, ModelRun
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import ModelCall, Span, Timeline
@@ -12,6 +14,19 @@ _QUIET_LINK_BYTES_PER_S = 2e7
 
 
 def judge(run, busy=None, *, only_bytes=False):
+    return _assessed(run, busy, only_bytes).diagnosis
+
+
+def what_if(pairs):
+    """Cases as in `predictions`: what `report --what-if` says of the second run's weights and card."""
+    for before, after in pairs:
+        other_card = after.device.hbm_bytes_per_s if after.row["gpu"] != before.row["gpu"] else None
+        change = Change(weight_bytes=after.facts.step_bytes, bytes_per_s=other_card)
+        duration_s = predict(_assessed(before, 0.93, False), change).duration_s
+        yield after.source, Estimate(*(one / _STEPS for one in duration_s)), after.step_s
+
+
+def _assessed(run, busy, only_bytes):
     facts = ModelFacts(run.facts.step_bytes) if only_bytes else run.facts
     call = ModelCall(
         "vllm" if run.device.tensor_parallel else run.row["engine"],
@@ -33,7 +48,7 @@ def judge(run, busy=None, *, only_bytes=False):
     conditions = Conditions(
         "sampled", "gpu", _gpu_share(run), _gpus(run, busy), load=LoadConditions(running=run.step.batch)
     )
-    return assess(Timeline(spans), {call.key: ModelRun(facts, {"decode": conditions})}).diagnosis
+    return assess(Timeline(spans), {call.key: ModelRun(facts, {"decode": conditions})})
 
 
 def _gpus(run, busy):

@@ -247,4 +247,4 @@ def _shares(cost: StepCost) -> list[float]:
 
 
 def _range_factor(spread: float) -> float:
-    return math.exp(_RANGE_DEVIATIONS * spread)
+    return math.exp(_RANGE_DEVIATIONS * min(spread, 1))  # A wider range would say nothing more.

@@ -71,6 +71,7 @@ _OTHER_NAMES = {
     "A100-SXM-40GB": "A100-40GB",
     "A100-SXM-80GB": "A100-80GB",
     "H100-80GB-HBM3": "H100-SXM",
+    "H200-NVL": "H200",
     "DGX-Spark": "GB10",
 }
 

@@ -123,3 +123,8 @@ def test_a_small_change_in_any_input_makes_a_small_change_in_the_estimate():
 def test_no_expected_range_reaches_beyond_the_specification():
     for size_bytes in (1e8, 1e10, 1e12):
         assert expected_step_s(Step(ModelFacts(size_bytes, layers=32), 0), L4).low > size_bytes / 300e9
+
+
+def test_an_impossibly_short_step_still_gives_a_finite_range():
+    estimate = changed_step_s(1e-9, (Step(LLAMA_F16, 30_000), L4), (Step(LLAMA_F16, 100), L4))
+    assert 0 < estimate.low < estimate.high < 1e-8
