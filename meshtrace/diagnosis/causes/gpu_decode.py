@@ -139,12 +139,9 @@ def down_to_stock(claims: Claims, action: str, text: str) -> Proposal:
         if stretch.device and stretch.step_s and stretch.facts.step_bytes:
             stock_s = expected_step_s(stretch.own_step, replace(stretch.device, cpu_share=0))
             usual, fast, slow = (one / stretch.step_s for one in stock_s)
-            room = 1 - stretch.disturbed - usual
-            saved = clamp(room, 0, share)
-            margin = saved / room if room > 0 else 0  # Of the stock engines' range, so far as it decides.
-            savings[stretch.index] = Estimate(
-                saved, max(saved - (slow - usual), 0), saved + margin * (room - saved + usual - fast)
-            )
+            saved = clamp(1 - stretch.disturbed - usual, 0, share)
+            most = clamp(1 - stretch.disturbed - fast, 0, share + min(usual - fast, share))
+            savings[stretch.index] = Estimate(saved, max(saved - (slow - usual), 0), most)
     return replace(proposal, savings=savings, basis="modelled")
 
 
