@@ -13,6 +13,7 @@ import meshtrace
 from meshtrace import faults
 from meshtrace.cli import COMMANDS, main
 from tests.support.canned_engine import CannedEngine
+from tests.support.clock import Clock
 from tests.support.nvml_stand_in import Driver
 from tests.support.traced import Traced
 
@@ -47,6 +48,11 @@ def isolated(monkeypatch, tmp_path):
 @pytest.fixture
 def traced(tmp_path):
     return Traced(tmp_path / "journal.jsonl")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)
 
 
 @pytest.fixture

@@ -68,12 +68,12 @@ def test_when_the_worker_falls_behind_every_request_is_still_counted(traced, mon
     assert scrape().value("meshtrace_requests_total") == 200
 
 
-def test_a_wall_clock_that_steps_changes_no_duration(traced, monkeypatch):
+def test_a_wall_clock_that_steps_changes_no_duration(traced, monkeypatch, clock):
     with meshtrace.request():
         monkeypatch.setattr(spans, "time_ns", lambda: 0)
         monkeypatch.setattr(time, "time_ns", lambda: 0)
         with meshtrace.tool("rates"):
-            time.sleep(0.01)
+            clock.wait(0.01)
     monkeypatch.undo()
     entry = traced.one()
-    assert 0.01 <= entry["phases_s"]["tool"] <= entry["duration_s"] < 60
+    assert 0.01 <= entry["phases_s"]["tool"] <= entry["duration_s"] < 0.011

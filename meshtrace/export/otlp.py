@@ -58,7 +58,7 @@ class Shipper:
         if not sent and not self._stopped:
             faults.warn_once(
                 f"otlp {self._signal}",
-                f"the OTLP endpoint did not take our {self._signal}; `meshtrace doctor` checks it. "
+                f"the OTLP endpoint did not accept the {self._signal}. Run `meshtrace doctor` to check it. "
                 "Losses are counted in meshtrace_dropped_total.",
             )
         return sent

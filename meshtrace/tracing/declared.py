@@ -19,13 +19,15 @@ def declared_facts(weight_bytes: object, device: object) -> ModelFacts:
         step_bytes = round(float(weight_bytes))
     elif weight_bytes is not None:
         faults.warn_once(
-            "weight_bytes", f"weight_bytes must be a positive number, not {weight_bytes!r}; ignored"
+            "weight_bytes", f"weight_bytes must be a positive number, not {weight_bytes!r}; it is ignored"
         )
 
     name = None if device is None else str(device)
     if name is not None and _BARE_UUID.fullmatch(name):
         name = f"GPU-{name}"
     if name is not None and not _DEVICE.fullmatch(name):
-        faults.warn_once("device", f'device must be "cpu", "cuda:N" or a GPU\'s UUID, not {name!r}; ignored')
+        faults.warn_once(
+            "device", f'device must be "cpu", "cuda:N" or a GPU\'s UUID, not {name!r}; it is ignored'
+        )
         name = None
     return ModelFacts(step_bytes=step_bytes, device=name)

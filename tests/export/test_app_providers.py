@@ -125,9 +125,9 @@ def test_a_tool_that_both_mark_is_counted_once(app, traced):
     assert sum(span.attributes.get(OPERATION) == "execute_tool" for span in app.spans()) == 1
 
 
-def test_a_call_that_only_another_instrumentation_sees_is_unsplit(app, traced):
+def test_a_call_that_only_another_instrumentation_sees_is_unsplit(app, traced, clock):
     with meshtrace.request(), app.span("their call", attributes=DIALECTS["GenAI"][2]):
-        time.sleep(0.2)
+        clock.wait(2)
     assert traced.one()["diagnosis"]["phase"] == "model_unsplit"
 
 

@@ -34,6 +34,7 @@ def test_the_page_has_the_table_s_series(tmp_path):
         page.value("meshtrace_requests_total", agent="answer", outcome="rejected", service_name="test") == 1
     )
     assert page.value("meshtrace_request_duration_seconds_bucket", le="600.0") == 1
+    assert page.value("meshtrace_cause_seconds_total", **verdict) == pytest.approx(entry["phases_s"]["tool"])
     assert page.value("meshtrace_bottleneck_requests_total", **verdict) == 1
     assert page.value("meshtrace_bottleneck_seconds_total", **verdict) == entry["phases_s"]["tool"]
     assert page.value("meshtrace_phase_duration_seconds_sum") == pytest.approx(entry["duration_s"])

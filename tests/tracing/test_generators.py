@@ -1,7 +1,6 @@
 import asyncio
 import contextlib
 import gc
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -51,7 +50,7 @@ def test_asend_and_athrow(traced):
 
 
 @pytest.mark.parametrize("leave", ["close", "drop", "another thread"])
-def test_an_abandoned_stream_ends_once_when_it_was_left(traced, leave):
+def test_an_abandoned_stream_ends_once_when_it_was_left(traced, leave, clock):
     cleaned = []
 
     @meshtrace.request
@@ -61,12 +60,10 @@ def test_an_abandoned_stream_ends_once_when_it_was_left(traced, leave):
         finally:
             cleaned.append(True)
 
-    started = time.monotonic()
     tokens = stream()
     next(tokens)
-    left_s = time.monotonic() - started
     with meshtrace.request("next"):
-        time.sleep(0.01)
+        clock.wait(0.01)
     if leave == "close":
         tokens.close()
     elif leave == "drop":
@@ -77,7 +74,7 @@ def test_an_abandoned_stream_ends_once_when_it_was_left(traced, leave):
             pool.submit(tokens.close).result()
     following, abandoned = traced.all()
     assert (following["name"], abandoned["outcome"], cleaned) == ("next", "cancelled", [True])
-    assert abandoned["duration_s"] <= left_s
+    assert abandoned["duration_s"] < 1e-6
 
 
 def test_an_async_stream_that_is_finalised_in_another_task(traced):
@@ -149,14 +146,14 @@ def test_a_marker_inside_the_app_s_own_context_manager_covers_the_block(traced):
     assert tree(traced.one()) == [("rates", "served")]
 
 
-def test_the_consumer_s_time_is_not_decode(traced):
+def test_the_consumer_s_time_is_not_decode(traced, clock):
     @meshtrace.model_call("tiny")
     def tokens():
         yield from "abc"
 
     with meshtrace.request():
         for _ in tokens():
-            time.sleep(0.02)
+            clock.wait(0.02)
     entry = traced.one()
     assert entry["diagnosis"]["phase"] == "other"
-    assert entry["phases_s"]["decode"] <= entry["duration_s"] - 0.06
+    assert entry["phases_s"]["decode"] < 1e-6

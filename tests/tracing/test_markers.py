@@ -3,7 +3,6 @@ import contextlib
 import functools
 import inspect
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +10,7 @@ from fastapi import Depends, FastAPI, Request
 from fastapi.testclient import TestClient
 
 import meshtrace
-from tests.support.traced import calls, tree, verdict
+from tests.support.traced import Traced, calls, tree, verdict
 
 PHASE_MARKERS = ("admission", "prompt_prep", "model_load", "prefill", "decode", "tool", "assembly")
 
@@ -81,25 +80,29 @@ def test_every_form_makes_a_span_of_its_phase(traced, phase):
     assert [(span["name"], span["phase"]) for span in spans] == [(name, phase) for name in names]
 
 
-def test_a_request_inside_another_is_a_child(traced):
+def test_a_request_inside_another_is_a_child(traced, clock):
     with meshtrace.request("outer") as outer, meshtrace.request("inner") as inner, meshtrace.tool("rates"):
-        time.sleep(0.2)
+        clock.wait(0.2)
     assert tree(traced.one()) == [("inner", "outer"), ("rates", "inner")]
     assert (outer.diagnosis.cause, inner.diagnosis) == ("slow_tool", None)
 
 
 @pytest.mark.parametrize("way", ["pool", "threads", "gather", "to_thread"])
-def test_parallel_tools_count_once(traced, way):
-    together = threading.Barrier(3)
+def test_parallel_tools_count_once(traced, way, clock):
+    together = threading.Barrier(3, action=lambda: clock.wait(1))
 
     @meshtrace.tool
     def wait(_=None):
-        together.wait(5)
-        time.sleep(0.05)
+        together.wait(30)
+
+    @meshtrace.tool("wait")
+    async def nap():
+        await asyncio.sleep(0)
+        clock.wait(1 / 3)
+        await asyncio.sleep(0)
 
     async def gather():
-        nap = meshtrace.tool("wait")(asyncio.sleep)
-        await asyncio.gather(*(nap(0.05) if way == "gather" else asyncio.to_thread(wait) for _ in range(3)))
+        await asyncio.gather(*(nap() if way == "gather" else asyncio.to_thread(wait) for _ in range(3)))
 
     with meshtrace.request("agent"), ThreadPoolExecutor(3) as pool:
         if way == "pool":
@@ -112,7 +115,7 @@ def test_parallel_tools_count_once(traced, way):
             asyncio.run(gather())
     entry = traced.one()
     assert tree(entry) == [("wait", "agent")] * 3
-    assert 0.049 <= entry["phases_s"]["tool"] < sum(span["duration_s"] for span in entry["spans"][1:]) / 2
+    assert entry["phases_s"]["tool"] == pytest.approx(1, abs=1e-6)
     assert sum(entry["phases_s"].values()) == pytest.approx(entry["duration_s"], abs=1e-9)
 
 
@@ -177,38 +180,40 @@ def test_reject(traced):
     assert (entry["outcome"], entry["reject_reason"]) == ("rejected", "schema")
 
 
-def test_first_useful_content(traced):
+def test_first_useful_content(traced, clock):
     @meshtrace.request
     def stream(says_so):
         yield {"progress": 1}
-        time.sleep(0.02)
+        clock.wait(0.02)
         yield "Hello"
-        time.sleep(0.02)
+        clock.wait(0.02)
         if says_so:
             meshtrace.useful()
-        time.sleep(0.02)
+        clock.wait(0.02)
 
     list(stream(False))
     list(stream(True))
     with meshtrace.request():
         pass
     first_text, said, whole = traced.all()
-    assert 0.02 <= first_text["first_useful_s"] <= first_text["duration_s"] - 0.04
-    assert 0.04 <= said["first_useful_s"] <= said["duration_s"] - 0.02
+    assert (first_text["first_useful_s"], said["first_useful_s"]) == pytest.approx((0.02, 0.04), abs=1e-6)
     assert whole["first_useful_s"] == whole["duration_s"]
 
 
-def test_admit_times_the_wait_and_releases_after_an_error(traced):
-    slots = threading.Semaphore(0)
-    with contextlib.suppress(KeyError), meshtrace.request():
-        threading.Timer(0.2, slots.release).start()
-        with meshtrace.admit(slots):
-            raise KeyError
+def test_admit_times_the_wait_and_releases_after_an_error(traced, clock):
+    class Contended(threading.Semaphore):
+        def __enter__(self):
+            clock.wait(2)
+            return super().__enter__()
+
+    slots = Contended(1)
+    with contextlib.suppress(KeyError), meshtrace.request(), meshtrace.admit(slots):
+        raise KeyError
     assert verdict(traced.one()) == ("admission", "none", "overload")
     assert slots.acquire(blocking=False)
 
 
-def test_a_caller_cancelled_in_admission_releases_nothing(traced):
+def test_a_caller_cancelled_in_admission_releases_nothing(traced, clock):
     async def main():
         slots = asyncio.Semaphore(0)
 
@@ -217,8 +222,12 @@ def test_a_caller_cancelled_in_admission_releases_nothing(traced):
         async def answer():
             raise AssertionError
 
-        with pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(answer(), 0.2)
+        waiting = asyncio.create_task(answer())
+        await asyncio.sleep(0)
+        clock.wait(2)
+        waiting.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await waiting
         return slots.locked()
 
     assert asyncio.run(main())
@@ -233,33 +242,59 @@ def test_admit_names_a_wrong_argument():
         pass
 
 
-def test_a_model_call_is_split_at_its_first_token_and_gets_a_request_of_its_own(traced):
+def test_a_model_call_is_split_at_its_first_token_and_gets_a_request_of_its_own(traced, clock):
     with meshtrace.model_call("tiny", weight_bytes=1e9, device="cpu") as call:
-        time.sleep(0.02)
+        clock.wait(0.02)
         for _ in range(6):
             call.token()
-            time.sleep(0.01)
+            clock.wait(0.01)
     entry = traced.one()
     assert entry["name"] == "text_completion tiny"
-    assert entry["phases_s"]["prefill"] >= 0.02 and entry["phases_s"]["decode"] >= 0.05
+    assert entry["phases_s"] == pytest.approx({"prefill": 0.02, "decode": 0.05, "other": 0.01}, abs=1e-6)
     assert (
         calls(entry)[0]["call"].items() >= {"output_tokens": 6, "decode_steps": 5, "split": "arrival"}.items()
     )
 
 
-def test_a_model_call_with_no_tokens_is_unsplit(traced):
+def test_a_model_call_with_no_tokens_is_unsplit(traced, clock):
     with meshtrace.model_call("tiny"):
-        time.sleep(0.2)
+        clock.wait(0.2)
     assert verdict(traced.one()) == ("model_unsplit", "unknown", "unknown")
 
 
 @pytest.mark.parametrize(("results", "cause"), [((1, 1, 1), "redundant_calls"), ((1, 2, 3), "slow_tool")])
-def test_a_poll_is_not_a_redundant_call(traced, results, cause):
+def test_a_poll_is_not_a_redundant_call(traced, results, cause, clock):
     pending = iter(results)
-    status = meshtrace.tool("status")(lambda job: time.sleep(0.01) or next(pending))
+    status = meshtrace.tool("status")(lambda job: clock.wait(0.01) or next(pending))
     with meshtrace.request():
         [status({"id": 7}) for _ in results]
     assert traced.one()["diagnosis"]["cause"] == cause
+
+
+def test_app_code_is_the_time_in_which_the_app_was_running(traced, clock):
+    with meshtrace.request(), meshtrace.prompt_prep("rank"):
+        clock.work(3)
+        clock.wait(1)
+        with meshtrace.tool("parse"):
+            clock.work(2)
+    parts = [(part["cause"], round(part["seconds"], 3)) for part in traced.one()["diagnosis"]["breakdown"]]
+    assert parts[:3] == [("app_code", 3), ("slow_tool", 2), ("unknown", 1)]
+
+
+def test_a_regression_is_noticed_against_an_earlier_run_s_baseline(tmp_path, clock):
+    def warnings_at(step_s, calls):
+        traced = Traced(tmp_path / f"{step_s}.jsonl")
+        for _ in range(calls):
+            with meshtrace.model_call("tiny") as call:
+                for _ in range(20):
+                    clock.wait(step_s)
+                    call.token()
+        found = [entry["diagnosis"]["warnings"] for entry in traced.all()]
+        meshtrace.shutdown()
+        return found
+
+    assert warnings_at(0.02, 6) == [[]] * 6
+    assert warnings_at(0.05, 2) == [["slower_than_usual"]] * 2
 
 
 def test_a_fastapi_route_keeps_its_schema(traced):
