@@ -28,11 +28,8 @@ _FOUR_BIT_FORMAT = 4.85  # Bits for a weight, with the scales.
 
 def actions(account: Account, binding: Entry) -> tuple[Action, ...]:
     total_s = account.timeline.root.duration_s
-    entries = [
-        entry
-        for entry in account.entries[:_MOST_ENTRIES]
-        if entry is binding or entry.claims.seconds >= _LEAST_SHARE * total_s / 3
-    ]
+    others = (entry for entry in account.entries[:_MOST_ENTRIES] if entry is not binding)
+    entries = [binding, *(entry for entry in others if entry.claims.seconds >= _LEAST_SHARE * total_s / 3)]
     found = proposals(account, entries)
     if _was_cut_off(account):  # It is too short already.
         found.pop("shorter_answer", None)
@@ -40,13 +37,13 @@ def actions(account: Account, binding: Entry) -> tuple[Action, ...]:
     estimated = [action for action in estimated if (action.saves_s or 0) >= _LEAST_SHARE * total_s]
     estimated.sort(key=lambda action: -(action.saves_s or 0))
 
-    large = [one for one in entries if one.claims.seconds >= _LEAST_UNESTIMATED_SHARE * total_s]
+    large = [one for one in entries[1:] if one.claims.seconds >= _LEAST_UNESTIMATED_SHARE * total_s]
     wanted = [one for entry in (binding, *large) for one in entry.rule.propose(entry.claims)]
     wanted += [
         found[name] for name in ("use_gpu", "other_format") if name in found and binding.phase == "decode"
     ]
-    others = {one.id: Action(one.id, one.text) for one in reversed(wanted) if not found[one.id].savings}
-    in_order = [others.pop(one.id) for one in wanted if one.id in others]
+    unestimated = {one.id: Action(one.id, one.text) for one in reversed(wanted) if not found[one.id].savings}
+    in_order = [unestimated.pop(one.id) for one in wanted if one.id in unestimated]
     return (*estimated[:_MOST_ESTIMATED], *in_order[:_MOST_UNESTIMATED], *_futile(account))
 
 

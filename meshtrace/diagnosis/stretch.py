@@ -287,7 +287,10 @@ class Stretch:
     def comparable_work(self) -> float:
         """Its steps or prompt tokens, where they are known and enough to set against other calls."""
         call = self.call
-        if call is None or not self.is_stage or self.span.unfinished:
+        if call is None or self.call_index is None or not self.is_stage or self.span.unfinished:
+            return 0
+        just_loaded = self.timeline.spans[self.call_index + 1].phase == "model_load"  # Its caches are cold.
+        if just_loaded or call.sequences > 1 or (self.phase == "decode" and call.sampling_s):
             return 0
         if self.phase == "decode":
             timed = call.split != "estimated" or call.first_token_s is not None

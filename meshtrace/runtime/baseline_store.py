@@ -179,7 +179,7 @@ class BaselineStore:
 
 def _ran_alone(stretch: Stretch) -> bool:
     call = stretch.call
-    if call is None or call.sharing or call.sequences > 1:
+    if call is None or call.sharing:
         return False
     others = (stretch.conditions.load.running or 0) - 1
     return others <= _MOST_OTHER_SEQUENCES and stretch.disturbed <= _MOST_DISTURBED_SHARE

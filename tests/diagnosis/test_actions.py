@@ -143,3 +143,16 @@ def test_an_expert_model_with_little_on_the_gpu_is_offloaded(driver):
     for facts in (dense, replace(dense, experts=128, experts_used=8, expert_bytes=16 * 10**9)):
         found = judge("decode", 4, facts, Host(8), Ceilings(60e9), steps_per_s=40)
         assert verdict(found) == ("decode", "dram", "partial_offload")
+
+
+@pytest.mark.parametrize("call", [{"sequences": 4}, {"sampling_s": 4.0}])
+def test_a_call_with_more_work_in_each_step_is_not_slower_than_usual(driver, call):
+    baseline = Baseline(Usual(1 / 45, 0, 0.03, 50, 200, 9))
+    assert not assess(*on_cpu(baseline=baseline, **call)).diagnosis.warnings
+
+
+def test_a_binding_phase_of_many_small_parts_still_gets_its_actions():
+    markers = [Span(f"step {at}", "marker", "prompt_prep", at * S, (at + 1) * S, 0) for at in range(40)]
+    tools = [Span(f"tool {at}", "tool", "tool", (40 + 2 * at) * S, (42 + 2 * at) * S, 0) for at in range(15)]
+    found = assess(Timeline((Span("agent", "request", "other", 0, 70 * S), *markers, *tools)), {}).diagnosis
+    assert found.phase == "prompt_prep" and "Mark what step" in found.levers[0]
