@@ -263,15 +263,17 @@ class Stretch:
 
     @cached_property
     def cached_tokens(self) -> float:
-        """Where the engine does not say, as many as its speed implies and the unchanged prefix allows."""
+        """Where the engine does not say, the unchanged prefix, unless prefill was as slow as on new text."""
         call = self.call
         if call is None or call.cached_tokens is not None or call.reuse is None:
             return (call and call.cached_tokens) or 0
         most = call.reuse.prefix_share * self.prompt_tokens
         rate = call.reuse.uncached_tokens_per_s
-        if not rate or self.phase != "prefill":
+        if not rate or not most or self.phase != "prefill":
             return most
-        return clamp(self.prompt_tokens - self.duration_s * rate, 0, most)
+        # An engine has kept a prefix or lost it, so a prefill that is only somewhat slow is still a hit.
+        evaluated_again = self.duration_s * rate - (self.prompt_tokens - most)
+        return most * ramp(evaluated_again / most, 0.7, 0.4)
 
     @cached_property
     def evaluated_tokens(self) -> float:
