@@ -167,7 +167,7 @@ spec:
       labels:
         severity: warning
       annotations:
-        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: some layers run on the CPU'
+        summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a part of the model runs on the CPU'
         description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Value }} s in {{ .Labels.phase }}.
         lever: Make the model fit in GPU memory, with fewer bits or a shorter context.
         runbook_url: docs/runbook.md#meshtracepartialoffload

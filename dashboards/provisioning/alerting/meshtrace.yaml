@@ -571,7 +571,7 @@ groups:
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Make the model fit in GPU memory, with fewer bits or a shorter context.
       runbook_url: docs/runbook.md#meshtracepartialoffload
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: some layers run on the CPU'
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a part of the model runs on the CPU'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22partial_offload%22%7D
     condition: FIRE
     data:
