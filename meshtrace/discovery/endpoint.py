@@ -83,7 +83,7 @@ class Endpoint:
     # Where it is
 
     def needs_locating(self) -> bool:
-        if any(self._local.has_ended(one.key) for one in self.local_engines()):
+        if self._has_lost_an_engine():
             return True
         return not self._listening_key and self._clock() - self._located_ns > _TRUSTED_NS
 
@@ -105,7 +105,7 @@ class Endpoint:
         if not (activity.in_flight and self._may_be_local):
             return False
         local, known = self._local, {one.key for one in self.local_engines()}
-        if any(map(local.has_ended, known)):
+        if self._has_lost_an_engine():
             self._scan_gap_ns = 0
         elif self._listening_key:
             if not self._has_unknown_children(self._listening_key, known):
@@ -267,6 +267,12 @@ class Endpoint:
             if found := self._attribution(host).server_of(call, others) or listening:
                 return Server(host, found)
         return None
+
+    def _has_lost_an_engine(self) -> bool:
+        """Another endpoint's scan may have been the first to see it end, or restart."""
+        if self._listening_key and not self._local.processes.is_watched(self._listening_key):
+            return True
+        return any(self._local.has_ended(one.key) for one in self.local_engines())
 
     def _has_unknown_children(self, key: str, known: Collection[str]) -> bool:
         """The engine that listens may be a router, which has started another for a model."""

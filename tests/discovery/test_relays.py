@@ -24,7 +24,7 @@ SHAPE = {"block_count": 2, "embedding_length": 64, "attention.head_count": 4}
 class Host(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
-        self.folder, self.pids = folder, {}
+        self.folder, self.processes = folder, {}
 
     def program(self, name):
         return shutil.copy(ROOT / "tests/support/busy_engine.py", self.folder / name)
@@ -34,11 +34,11 @@ class Host(contextlib.ExitStack):
         metadata = {"general.architecture": "llama"} | {f"llama.{key}": n for key, n in SHAPE.items()}
         return write_gguf(self.folder / f"{rows}.gguf", metadata, {"blk.0.attn_q.weight": ((64, rows), 1)})
 
-    def start(self, name, role, *arguments):
-        port = free_port()
+    def start(self, name, role, *arguments, port=None):
+        port = port or free_port()
         command = [sys.executable, self.program(name), role, port, *arguments]
         process = self.enter_context(serving(command, f"{url(port)}/health", {"PYTHONPATH": str(ROOT)}))
-        self.pids[port] = process.pid
+        self.processes[port] = process
         return port
 
     def engine(self, rows=1000):
@@ -80,6 +80,18 @@ def test_each_replica_behind_a_proxy_is_found_for_its_own_calls(host, tmp_path):
     traced, seen = Traced(tmp_path / "journal", sample_interval=0.05), []
     until(lambda: seen.append(weights_of_next_call(traced, proxy)) or len(set(seen) - {None}) == 2, 30)
     assert set(seen[::2]) <= {None, 128_000} and set(seen[1::2]) <= {None, 256_000}
+
+
+def test_an_engine_that_restarts_is_followed_though_another_endpoint_notices_first(host, engine, tmp_path):
+    port, traced = host.engine(1000), Traced(tmp_path / "journal")
+    assert until(lambda: weights_of_next_call(traced, port)) == 128_000
+    host.processes[port].kill()
+    host.processes[port].wait()
+    host.start("llama-server", "engine", host.model(2000), port=port)
+    weights_of_next_call(traced, engine.server_port)
+    until(lambda: weights_of_next_call(traced, port) == 256_000)
+    ask(port)
+    assert "the ceiling of DRAM is not known" in str(traced.all()[-1])  # So its process is read.
 
 
 def test_a_monitor_finds_the_engine_behind_a_relay(host, tmp_path, monkeypatch):

@@ -31,6 +31,9 @@ class ProcessSource(Source):
             watch = _LinuxWatch(pid, children) if sys.platform == "linux" else _Watch(pid, children)
             self._watched = {**self._watched, key: watch}  # Replaced whole: the sampler may be reading it.
 
+    def is_watched(self, key: str) -> bool:
+        return key in self._watched
+
     def forget(self, key: str) -> None:
         self._watched = {other: watch for other, watch in self._watched.items() if other != key}
 
