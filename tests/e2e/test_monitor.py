@@ -9,32 +9,17 @@ import pytest
 import meshtrace
 from tests.support import clients, real_engines
 from tests.support.clients import COMPATIBLE, NATIVE
+from tests.support.other_host import FAR, other_host
 from tests.support.scrapes import Page
 from tests.support.traced import Traced, verdict
 
-NEAR, FAR = "10.254.77.1", "10.254.77.2"
 TOKEN = "a-token-for-the-test"
 
 
 @pytest.fixture(scope="module")
 def far():
-    name = f"mt{os.getpid()}"
-    inside = ["ip", "netns", "exec", name]
-    subprocess.run(["ip", "netns", "add", name], check=True)
-    try:
-        for command in (
-            ["ip", "link", "add", name, "type", "veth", "peer", "name", "far", "netns", name],
-            ["ip", "addr", "add", f"{NEAR}/30", "dev", name],
-            ["ip", "link", "set", name, "up"],
-            [*inside, "ip", "addr", "add", f"{FAR}/30", "dev", "far"],
-            [*inside, "ip", "link", "set", "far", "up"],
-            [*inside, "ip", "link", "set", "lo", "up"],
-        ):
-            subprocess.run(command, check=True)
+    with other_host() as inside:
         yield inside
-    finally:
-        subprocess.run(["ip", "link", "del", name], check=False)
-        subprocess.run(["ip", "netns", "del", name], check=True)
 
 
 @contextlib.contextmanager
