@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.journals import dram, request
+from tests.support.journals import dram, on_a_cpu, request
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--requests", type=int, default=1_000_000)
@@ -27,7 +27,11 @@ with tempfile.TemporaryDirectory() as folder:
             ("prefill", tool, prompt := tool + prompt),
         )
         shapes.append(
-            json.dumps(request(*steps, ("decode", prompt, prompt + end), readings=dram(6e10, 8e10)))
+            json.dumps(
+                request(
+                    *steps, ("decode", prompt, prompt + end), run=on_a_cpu(9e11), readings=dram(6e10, 8e10)
+                )
+            )
         )
     with journal.open("w") as lines:
         for number in range(count):

@@ -139,7 +139,7 @@ def _breakdown(agent: dict[str, Any]) -> RenderableType:
 
 def _levers(agent: dict[str, Any]) -> RenderableType:
     caption = wording.ABOUT_LEVERS if agent["levers"] else ""
-    rows = table("What to change", ">Requests", ">Saves from the mean", ">Share", caption=caption)
+    rows = table("What to change", ">Requests", ">Mean saving", ">Share", caption=caption)
     for one in agent["levers"]:
         saving = wording.lever_saving(one), wording.percent(one["share"])
         rows.add_row(_with_id(one["lever"], one["id"]), f"{one['requests']:,}", *saving)

@@ -89,7 +89,10 @@ def _record(kind: type) -> _Reader:
             raise DecodeError("is not an object")
         found = {}
         for name, read_field, required in readers:
-            if (held := value.get(name)) is not None or required:
+            held = value.get(name)
+            if read_field is _text and type(held) is str:  # Half of all fields, so a call is spared.
+                found[name] = held
+            elif held is not None or required:
                 try:
                     found[name] = read_field(held)
                 except DecodeError as error:

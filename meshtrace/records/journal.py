@@ -23,6 +23,7 @@ SCHEMA = 1
 _MOST_PAUSES = 32  # A token stream has one for each token. Of the shorter ones, only the sum is kept.
 _LONGEST_S = 1e9
 _OUTCOMES = get_args(Outcome)
+_OPTIONAL_IN_A_DIAGNOSIS = {"share": 0, "summary": "", "detail": ""}
 _SPAN_FIELDS_IN_NS = ("start_ns", "end_ns", "pauses", "unlisted_pauses_ns")
 
 
@@ -204,7 +205,9 @@ class Line:
         phases_ns: dict[Phase, int] = {}
         for phase, spent_s in header.phases_s.items():
             phases_ns[known_phase(phase)] = phases_ns.get(known_phase(phase), 0) + to_ns(spent_s)
-        described = {"share": 0, "summary": "", "detail": ""} | stored["diagnosis"]
+        described = stored["diagnosis"] | {
+            key: blank for key, blank in _OPTIONAL_IN_A_DIAGNOSIS.items() if not stored["diagnosis"].get(key)
+        }
         diagnosis, usage = decode(Diagnosis, described, "diagnosis"), self.readings()
         runs = dict(_runs(stored["models"]) if "models" in stored else _released_runs(spans, listed, usage))
         assessment = Assessment(timeline, critical_ns, phases_ns, diagnosis, usage, runs)

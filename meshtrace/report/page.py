@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from meshtrace import units
 from meshtrace.export.console import printable
@@ -32,6 +34,7 @@ def render(template: str, **values: Any) -> str:
     }
     pages.filters |= {
         "percent": wording.percent,
+        "code": _with_code,
         "width": lambda share: f"{100 * share:.3f}%",
     }
     pages.globals |= {
@@ -39,6 +42,15 @@ def render(template: str, **values: Any) -> str:
         "fewest_for": percentiles.fewest_for,
     }
     return pages.get_template(template).render(version=__version__, **values)
+
+
+def _with_code(text: str) -> Markup:
+    """Marks up commands and flags, so that no line breaks inside one."""
+    pieces = re.split(r"(`[^`]+`|(?<!\S)--[\w-]+)", printable(text))
+    return Markup().join(
+        Markup("<code>{}</code>").format(piece.strip("`")) if at % 2 else piece
+        for at, piece in enumerate(pieces)
+    )
 
 
 def report_page(report: dict[str, Any], agents: Agents) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from meshtrace import units
@@ -20,15 +21,16 @@ LATENCIES = {
     "warm": "Warm",
 }
 ABOUT_LEVERS = (
-    "Each saving comes from replaying the requests with that one change, so they do not add up. "
+    "Savings are means over all the requests. Each assumes that one change alone, so they do not add up. "
     "To combine actions, give their [ids] to --what-if."
 )
 ABOUT_REJECTIONS = (
-    "A rejected answer failed its task's check, which is about the model's quality and not its speed. "
-    "Give your own checks with --tasks, or lower --min-accepted."
+    "A rejected answer failed its task's check, which tests what it says and not its speed. "
+    "Raise --output-tokens, give your own checks with --tasks, or lower --min-accepted."
 )
 _LEAST_SHARE = 0.005  # Of all the time. A smaller part is not worth a line.
 _MOST_CAUSES = 3
+_MOST_REASONS = 8
 
 
 def verdict(found: dict[str, Any]) -> str:
@@ -73,8 +75,9 @@ def main_causes(cell: dict[str, Any]) -> list[tuple[str, float | None]]:
     return [(name, share) for name, share in largest if share >= 0.05]
 
 
-def rejections(cell: dict[str, Any]) -> list[str]:
-    return [f"{count} rejected ({reason})" for reason, count in list(cell["rejections"].items())[:4]]
+def rejections(cells: list[dict[str, Any]]) -> list[tuple[str, int]]:
+    """The most common reasons, over all the cells of a bench run."""
+    return sum((Counter(cell["rejections"]) for cell in cells), Counter[str]()).most_common(_MOST_REASONS)
 
 
 def gaps(agent: dict[str, Any]) -> list[str]:

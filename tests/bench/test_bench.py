@@ -105,7 +105,8 @@ def test_rejections_are_shown_with_their_reason(as_json, command, slots, options
     output = command(*options)
     assert "n OK Rej Err T/o" in output and "1 at once 4 0 4 0 0" in output
     assert (
-        f"4 rejected ({reason})" in output and "4 rejected (nut" in (tmp_path / "out/report.html").read_text()
+        f"Rejected Because 4 {reason}" in output
+        and "nut: the answer" in (tmp_path / "out/report.html").read_text()
     )
     assert as_json(*options, "--resume")["cells"][0]["rejections"] == {reason: 4}
 

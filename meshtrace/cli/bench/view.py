@@ -56,12 +56,15 @@ def _parts(results: Plain) -> Iterator[RenderableType]:
     if notes := [
         f"{cell['cell']}: {note}"
         for cell in results["cells"]
-        for note in (cell["invalid"], *cell["warnings"], *wording.rejections(cell), _runs(cell))
+        for note in (cell["invalid"], *cell["warnings"], _runs(cell))
         if note
     ]:
         yield Text("\n").join(text(note, "yellow") for note in notes)
-    if any(cell["rejections"] for cell in results["cells"]):
-        yield text(wording.ABOUT_REJECTIONS, "dim")
+    if rejections := wording.rejections(results["cells"]):
+        reasons = table(">Rejected", "Because", caption=wording.ABOUT_REJECTIONS)
+        for reason, count in rejections:
+            reasons.add_row(f"{count:,}", text(reason))
+        yield reasons
 
     for grid in grids(results["cells"]):
         heat = table(
@@ -97,7 +100,7 @@ def _runs(cell: Plain) -> str:
 def _patch(cell: Plain | None) -> Text:
     if cell is None or cell["invalid"]:
         return text("invalid" if cell else "not run", "dim")
-    patch = text(_percentile(cell, 95), "bold").append(
+    patch = text(f"{_percentile(cell, 95)} ", "bold").append(
         cell["verdict"]["phase"] if cell["verdict"] else "no reply"
     )
     for cause, share in wording.main_causes(cell):
