@@ -22,6 +22,7 @@ from meshtrace.units import NS_PER_S
 Savings = Mapping[int, Estimate]  # By a span's index, the share of its own time that would go.
 
 _NEGLIGIBLE = 1e-9  # A share that rounding has left over.
+_RUN_TO_RUN = 0.1  # The same request differs by about this much from one run to the next.
 _IN_A_SLOT: tuple[Phase, ...] = ("model_load", "prefill", "decode", "model_unsplit")
 
 
@@ -66,7 +67,9 @@ class Account:
             # At worst, those ahead in a queue are other agents' requests, which the change does not touch.
             shares |= {} if Estimate._fields[bound] == "low" else self._shorter_queues(shares)
             figures.append(self._replay.saved_s({index: 1 - share for index, share in shares.items()}))
-        return Estimate(figures[0], min(figures), max(figures))
+        margin_s, total_s = _RUN_TO_RUN * abs(figures[0]), self.timeline.root.duration_s
+        low_s, high_s = min(*figures, figures[0] - margin_s), max(*figures, figures[0] + margin_s)
+        return Estimate(*(min(one, total_s) for one in (figures[0], low_s, high_s)))
 
     @cached_property
     def _replay(self) -> Replay:

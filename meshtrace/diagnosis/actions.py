@@ -19,7 +19,6 @@ from meshtrace.units import NS_PER_S
 _LEAST_SHARE = 0.03  # Of the request's time. A smaller gain is not worth a line.
 _LEAST_UNESTIMATED_SHARE = 0.2  # An action with no estimate needs a part this large behind it.
 _FUTILE_SHARE = 0.1  # "Will not help" is a claim too, made only where the gain is bounded below this.
-_RUN_TO_RUN = 0.1  # The same request differs by about this much from one run to the next.
 _MOST_ESTIMATED, _MOST_UNESTIMATED = 5, 3
 _MOST_ENTRIES = 12
 _FEWEST_TURNS = 3  # With one tool, two is the least.
@@ -33,7 +32,11 @@ def actions(account: Account, binding: Entry) -> tuple[Action, ...]:
     found = proposals(account, entries)
     if _was_cut_off(account):  # It is too short already.
         found.pop("shorter_answer", None)
-    estimated = [_estimated(account, proposal) for proposal in found.values() if proposal.savings]
+    estimated = [
+        Action(one.id, one.text, *account.saved_s(one.savings), one.basis)
+        for one in found.values()
+        if one.savings
+    ]
     estimated = [action for action in estimated if (action.saves_s or 0) >= _LEAST_SHARE * total_s]
     estimated.sort(key=lambda action: -(action.saves_s or 0))
 
@@ -78,19 +81,6 @@ def _added(first: Savings, second: Savings) -> Savings:
         for index in first.keys() & second
     }
     return {**first, **second, **both}
-
-
-def _estimated(account: Account, proposal: Proposal) -> Action:
-    saved_s, total_s = account.saved_s(proposal.savings), account.timeline.root.duration_s
-    margin_s = _RUN_TO_RUN * abs(saved_s.expected)
-    low_s, high_s = (
-        min(saved_s.low, saved_s.expected - margin_s),
-        max(saved_s.high, saved_s.expected + margin_s),
-    )
-    basis = "modelled" if proposal.basis == "none" else proposal.basis
-    return Action(
-        proposal.id, proposal.text, min(saved_s.expected, total_s), low_s, min(high_s, total_s), basis
-    )
 
 
 def _was_cut_off(account: Account) -> bool:

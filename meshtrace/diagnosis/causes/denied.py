@@ -142,7 +142,7 @@ class CpuContention(Rule):
         "CPU time. Its threads meet after every operation, so one that waits holds up all. The seconds "
         "follow from that, or from the baseline.",
         "Move other work off the engine's cores, or give it more cores.",
-        "#e03131",
+        "#8d6e63",
         "real engines",
         Alert(
             "CpuContention", "The trace gives the cores that other work took. `top` on that host names it."
