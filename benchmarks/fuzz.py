@@ -8,7 +8,10 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["meshtrace.models", "meshtrace.protocols"]):
+with atheris.instrument_imports(
+    include=["meshtrace.calls", "meshtrace.engines", "meshtrace.models", "meshtrace.protocols"]
+):
+    from meshtrace.calls.analysis import read_reply
     from meshtrace.models import gguf, gguf_facts
     from meshtrace.protocols import body, routes
     from meshtrace.protocols.frames import Frames
@@ -17,13 +20,15 @@ with atheris.instrument_imports(include=["meshtrace.models", "meshtrace.protocol
 from tests.support.canned_engine import REPLIES
 from tests.support.model_files import gguf_header
 
+PATHS = (*routes.SUFFIXES, "/unlisted")
+
 
 def frames(data):
     """The first three bytes choose the route, the framing and how finely the rest is split."""
     if len(data) < 3:
         return
     (which, form, step), data = data[:3], data[3:]
-    route = routes.match(routes.SUFFIXES[which % len(routes.SUFFIXES)])[0]
+    route = routes.match(PATHS[which % len(PATHS)])[0]
     read_request_body(route, data)
     reader = Frames(route, "text/event-stream" if form & 1 else "")
     message = body.RawMessage(chunked=bool(form & 2)) if form & 4 else bytes
@@ -31,7 +36,7 @@ def frames(data):
     with contextlib.suppress(body.BodyError):
         for start in range(0, len(data), step + 1):
             reader.feed(decompress(message(data[start : start + step + 1])), start + 1)
-        reader.finish()
+        read_reply(route, reader)
 
 
 def model_file(data):
@@ -52,7 +57,7 @@ def seeds(target):
         return [gguf_header(metadata, {"token_embd.weight": ((2, 2), 1), "b_exps.w": ((32,), 8)}) + bytes(64)]
     recordings = [path.read_bytes()[-1500:] for path in REPLIES.iterdir() if "show" not in path.name]
     chunked = b"HTTP/1.1 200 OK\r\n\r\n3\r\n{}\n\r\n0\r\n\r\n"
-    return [bytes([route, 0, 60]) + one for one in recordings for route in (0, 5, 7, 10)] + [
+    return [bytes([route, 0, 60]) + one for one in recordings for route in (0, 5, 7, 8, 11)] + [
         b"\0\6\2" + chunked
     ]
 

@@ -54,6 +54,7 @@ def analyse(
         endpoint=exchange.endpoint,
         input_tokens=reply.input_tokens,
         protocol=route.protocol,
+        streamed=bool(frames and frames.streamed),
     )
     site = history.endpoint(exchange.endpoint)
     if frames is None or route.operation in (EMBEDDINGS, PULL) or outcome not in ("accepted", "cancelled"):

@@ -77,6 +77,8 @@ class Vllm(Engine):
             entry for entry in children(metadata.get("/v1/models"), "data") if entry.get("owned_by") == "vllm"
         ]
         entry = next((entry for entry in served if entry.get("id") == model or not model), None)
+        if entry is None and not served and metadata.command:  # An API key guards that page.
+            entry = {"root": option(metadata.command, "--model") or option(metadata.command, "serve")}
         if entry is None:
             return None
         block = _BLOCK_SIZE.search(metadata.text("/metrics"))

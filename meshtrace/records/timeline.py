@@ -93,6 +93,7 @@ class ModelCall:
     sharing: Sharing | None = None
     estimated_input_tokens: int | None = None  # From the prompt's length, where the engine gave no count.
     preemptions: int | None = None  # Of this call, by the engine's own count.
+    streamed: bool = False  # The app asked for a stream, even if the engine held its tokens back.
 
     @property
     def provider(self) -> str:

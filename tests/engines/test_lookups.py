@@ -68,6 +68,11 @@ def test_vllm_s_slots_threads_and_cache_blocks(engine):
     assert (facts.slots, facts.threads, facts.cache_block_tokens, facts.context_tokens) == (8, 2, 128, 4096)
 
 
+def test_without_its_api_key_vllm_s_model_is_the_one_on_its_command_line(engine, tmp_path):
+    engine.pages = {}
+    assert look_up("vllm", engine, f"vllm serve {folder_of(tmp_path)} --api-key secret").step_bytes == 1000
+
+
 def test_a_hub_model_is_found_in_the_engine_s_own_cache(engine, tmp_path):
     stored = tmp_path / ".cache/huggingface/hub/models--a--b"
     folder_of(stored / "snapshots/abc")

@@ -57,6 +57,7 @@ class Client:
         ahead=None,
         child_s=None,
         cores_before=None,
+        read_s=None,
         **around,
     ):
         """`cores_before` is what the engine's process used just before the call. Without it, it is unseen."""
@@ -68,7 +69,8 @@ class Client:
         route, answer = routes.match(path)[0], Answer(reply)
         response, pieces = Response(route, 200, answer.content_type), answer.pieces()
         if first_s is None:
-            response.add([at(0)], [at(end_s)], [reply])
+            late_s = read_s or end_s
+            response.add([at(0), at(late_s)], [at(end_s), at(late_s)], [b"", reply])
         else:
             arrivals = [at(time_s) for time_s in _paced(pieces, first_s, end_s)]
             response.add([at(0), *arrivals[:-1]], arrivals, pieces)
@@ -82,7 +84,7 @@ class Client:
             route,
             "http://engine",
             at(0),
-            at(end_s),
+            at(read_s or end_s),
             body,
             response,
             callers_ahead=len(peers_s) if ahead is None else ahead,

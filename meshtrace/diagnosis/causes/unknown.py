@@ -119,7 +119,7 @@ def _unsplit(stretch: Stretch) -> _Gap:
         return _Gap(f"a model call ended without a whole reply ({ending})", "Look for it in the engine's log")
     if stretch.call and stretch.call.endpoint == IN_PROCESS:
         return _Gap("a model call marked no tokens", "Call token() for each token")
-    streamed = stretch.call and stretch.call.first_token_s is not None
+    streamed = stretch.call and stretch.call.streamed
     return _Gap(
         "this part of a model call could be load, queue, prefill or decode, and the engine did not say",
         _DOCTOR if streamed else f"Stream the reply, or {_DOCTOR[0].lower()}{_DOCTOR[1:]}",

@@ -111,7 +111,7 @@ def _end_with(span: LiveSpan, task: Any) -> None:
     context.leave(span)
     if task is None:
         faults.warn_once(
-            "run handle", "this framework's run gives no task to follow, so each call stands alone"
+            "run handle", "this framework's runs cannot be followed, so each model call is a request"
         )
         span.finish()
         return
