@@ -162,7 +162,7 @@ class _Stretch:
     def _add_work(self, layout: Layout, ready_ns: int) -> None:
         seconds = (self.end_ns - ready_ns) / NS_PER_S
         if not self.steps or seconds <= 0:
-            layout.add("prefill", ready_ns, self.end_ns)
+            self._add_prefill(layout, ready_ns, self.end_ns)
             return
         work = self._work(seconds)
         share = self.fit().decode_share(work, seconds)
@@ -174,11 +174,16 @@ class _Stretch:
             layout.add("model_unsplit", ready_ns, self.end_ns)
             return
         first_ns = self.end_ns - to_ns(seconds * share.likely)
-        layout.add("prefill", ready_ns, first_ns)
+        self._add_prefill(layout, ready_ns, first_ns)
         layout.add("decode", first_ns, self.end_ns)
         # After a wait that was sized by the expected speed, the speed is no news.
         was_measured = ready_ns == self.seen.start_ns or ready_ns in self.seen.peer_ends_ns
         layout.decode_is_rough = not was_measured or share.high > _WIDEST_SPEED_DOUBT * share.low
+
+    def _add_prefill(self, layout: Layout, ready_ns: int, first_ns: int) -> None:
+        if ready_ns == self.seen.start_ns:  # A call that waited has paid its fixed cost meanwhile.
+            ready_ns += min(to_ns(self.engine.fixed_cost_s), (first_ns - ready_ns) // 2)
+        layout.add("prefill", ready_ns, first_ns)
 
     def _timing(self, ready_ns: int) -> tuple[Work, float]:
         seconds = (self.end_ns - ready_ns) / NS_PER_S

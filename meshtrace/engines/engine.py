@@ -44,6 +44,7 @@ class Engine:
     load_series: ClassVar[Mapping[str, str]] = {}
     metrics_flag: str | None = None  # What turns that page on, where it is off by default.
     timed_by: Literal["replies", "native_replies", "metrics"] | None = None  # Gives the exact phases.
+    fixed_cost_s = 0.0  # What a call usually spends before its prefill, with no wait.
 
     batches = False  # With default settings, it decodes several calls in one step.
     serves_in_turn = False  # With default settings, it serves one call at a time.

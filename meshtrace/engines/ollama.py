@@ -53,6 +53,7 @@ class Ollama(Engine):
         "threads": "num_thread",
         "weight_format": "ollama create --quantize",
     }
+    fixed_cost_s = 0.06  # It reads the model's header, in 25 to 130 ms.
     timed_by = "native_replies"
     offloads_to_cpu = truncates_prompts = holds_back_tool_calls = True
     serves_in_turn = loads_on_demand = loads_in_a_child = serves_model_facts = True

@@ -15,7 +15,7 @@ USUAL = [(40, 30), (400, 10), (80, 120), (800, 40), (200, 60)]
 
 def ask(client, streamed, tokens=(200, 51), wait_s=0, text=None, cached=0, slowdown=1, **known):
     input_tokens, output_tokens = tokens
-    first_s = wait_s + slowdown * (input_tokens - cached) / 400
+    first_s = (wait_s or client.known["engine"].fixed_cost_s) + slowdown * (input_tokens - cached) / 400
     end_s = first_s + slowdown * (output_tokens - 1) * 0.02
     asked = {"messages": [{"role": "user", "content": text or new_text(input_tokens)}]}
     reply = stream(output_tokens) if streamed else whole(input_tokens, output_tokens)
@@ -142,7 +142,7 @@ def test_the_duration_tells_a_cache_hit_from_a_miss(cached, prefill_s):
 
 
 def test_a_stream_without_usage_gets_an_estimate_of_its_prompt():
-    call = ask(Client(), True, (800, 10)).call
+    call = ask(Client(ENGINES["vllm"]), True, (800, 10)).call
     assert (call.input_tokens, call.estimated_input_tokens) == (None, 800)
 
 
