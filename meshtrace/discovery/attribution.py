@@ -80,6 +80,8 @@ class Attribution:
         if len(self._stated) == len(behind) == 1:
             return behind[0]
         samples = self._samples(*call)
+        # A model that is swapped out for the call works too, as it exits.
+        behind = [one for one in behind if not _ended_within(samples, one.key, call[1])]
         shares = {one.key: work_share(samples, one.key, call) or 0.0 for one in behind}
         # Other replicas may be behind it too, and not be known yet.
         if not self._stated and not any(self._port in one.relay_ports for one in behind):
@@ -93,7 +95,7 @@ class Attribution:
         ):
             return started[0]
         ranked = sorted(behind, key=lambda one: -shares[one.key])
-        if shares[ranked[0].key] < WORKING_SHARE:
+        if not ranked or shares[ranked[0].key] < WORKING_SHARE:
             return None
         return (
             ranked[0] if all(shares[ranked[0].key] >= _LEAD * shares[one.key] for one in ranked[1:]) else None
@@ -124,6 +126,11 @@ class Attribution:
             rested = _idle_ticks(before, key) and _idle_ticks(after, key)
             if rested and _idle_ticks(inside, key) <= (1 - _STEADY_SHARE) * len(inside):
                 self._matches[key] += 1
+
+
+def _ended_within(samples: Sequence[Sample], key: str, end_ns: int) -> bool:
+    seen = [key in one.processes for one in samples if one.at_ns <= end_ns]
+    return any(seen) and not seen[-1]
 
 
 def _idle_ticks(ticks: Sequence[tuple[Sample, Sample]], key: str) -> int:

@@ -38,7 +38,7 @@ def test_it_leads_step_by_step_to_a_set_up_that_lacks_nothing(command, engine, s
     assert next_step(command("doctor", engine.url)) == "start llama-server with --metrics"
     engine.pages["/metrics"] = (REPLIES / "llama-metrics.txt").read_bytes()
     output = command("doctor", f"{engine.url}/v1")
-    assert "reads 2 MB per token" in output and output.endswith("Nothing is missing.")
+    assert "reads 2 MB per token" in output and output.endswith("No step is needed.")
     assert not engine.received
 
 

@@ -1,5 +1,7 @@
 """Which engine served a call, from samples that the test writes. Times are in seconds."""
 
+from dataclasses import replace
+
 import pytest
 
 from meshtrace.discovery import relays, replicas
@@ -88,6 +90,15 @@ def test_each_call_goes_to_the_replica_that_worked_though_the_calls_adjoin():
 
 def test_a_call_that_the_known_replica_did_not_work_on_is_not_given_to_it():
     assert servers(linked="a", a=CALLS[::2], b=CALLS[1::2]) == "a-a-a"
+
+
+def test_a_model_that_exits_during_a_call_did_not_serve_it():
+    samples = [
+        replace(one, processes={}) if one.at_ns > 5.6 * S else one
+        for one in history(a=[(4, 6)]).covering(0, 8 * S)
+    ]
+    engines = [SeenEngine("a", "any", 8000, relay_ports=(PORT,))]
+    assert Attribution(PORT, (), lambda *_: samples).server_of((5 * S, 7 * S), engines) is None
 
 
 def test_what_the_user_states_needs_no_evidence():

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support import real_engines
-from tests.support.traced import Traced, calls, verdict
+from tests.support.traced import Traced, calls
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,8 @@ def test_a_router_s_swap_is_a_model_load_and_no_lookup_undoes_it(tmp_path):
             real_engines.http(f"{url}/v1/chat/completions", body)
         *swaps, answer = traced.all()
         models = json.loads(real_engines.http(f"{url}/models"))["data"]
-    assert [verdict(entry)[0] for entry in swaps] == ["model_load"] * 3
+    for phases_s in (entry["phases_s"] for entry in swaps):
+        assert phases_s["model_load"] > phases_s.get("engine_queue", 0) + phases_s.get("other", 0)
+    assert "model_load" not in answer["phases_s"]
     assert calls(answer)[0]["call"]["weight_bytes"] == pytest.approx(270e6, rel=0.02)
     assert [one["id"] for one in models if one["status"]["value"] == "loaded"] == ["F16"]

@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         sections = {"Endpoint": Examination(url, configured).checks()}
         terminal.show(console, _table(sections, remedies=False))
         step = next((check.remedy for check in sections["Endpoint"] if check.remedy), None)
-        closing = f"Next step: {step}" if step else "Nothing is missing."
+        closing = f"Next step: {step}" if step else "No step is needed."
         console.print(terminal.text(closing, "cyan"), soft_wrap=True)
     return int(any(check.state == "broken" for checks in sections.values() for check in checks))
 

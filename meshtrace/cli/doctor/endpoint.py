@@ -156,6 +156,8 @@ class Examination:
             facts = self._endpoint.facts(self._server, model)
             if facts and facts.step_bytes:
                 yield Check("Model", "ok", f"{model or 'it'} reads {units.size(facts.step_bytes)} per token")
+            elif not model and self._engine.loads_on_demand:
+                yield Check("Model", "ok", "each call names one; its size is read after its first call")
             else:
                 finding = f"the size of {model or 'its model'} is not known, so decode has no bandwidth"
                 remedy = "run the app or `meshtrace monitor` as a user who may read the model's files"
