@@ -44,7 +44,7 @@ class EngineKind:
 @contextlib.contextmanager
 def start_llama_server(there):
     port, program = free_port(), real_engines.conda_program("llama.cpp", "llama-server")
-    command = [*there, program, "-m", real_engines.gguf("F16"), "--host", FAR, "--port", port]
+    command = [*there, program, "-m", real_engines.gguf("Q8_0"), "--host", FAR, "--port", port]
     with serving(command, f"http://{FAR}:{port}/health") as process:
         yield real_engines.Server(f"http://{FAR}:{port}", process)
 

@@ -8,6 +8,7 @@ import itertools
 import math
 import mmap
 import os
+import statistics
 import sys
 import threading
 import time
@@ -30,11 +31,11 @@ _BUDGET_S = 300
 _GPU_BUFFER_BYTES = 2**29
 _PIECE_BYTES = 2**25
 _ROUGH_BYTES_PER_CORE = 2**27
-_ROUGH_ROUNDS = 12
-_ROUGH_ROUND_S = 0.025
+_ROUGH_ROUNDS = 30
+_ROUGH_ROUND_S = 0.01
 _ROUGH_BUDGET_S = 0.65
 _FEWEST_ROUGH_ROUNDS = 3
-_UNDISTURBED_SHARE = 0.85
+_LEAST_RUNNING_SHARE = 0.6
 _TOO_SLOW = "it would take more than a second here"
 
 
@@ -79,12 +80,14 @@ def rough_dram_bytes_per_s(cores: int) -> float:
     ample_bytes = min(cores * _ROUGH_BYTES_PER_CORE, 2 * _SMALLEST_BUFFER_BYTES, _free_bytes() // 8)
     total_bytes = min(max(ample_bytes, _bytes_past_the_cache()), _free_bytes() // 2)
     rounds = _stream(cores, total_bytes, _ROUGH_ROUNDS, _ROUGH_ROUND_S, _ROUGH_BUDGET_S)
-    undisturbed = [one.bytes_per_s for one in rounds if one.running_share >= _UNDISTURBED_SHARE]
-    if len(undisturbed) < _FEWEST_ROUGH_ROUNDS:
-        raise MeasurementError(
-            "other work took the cores" if len(rounds) >= _FEWEST_ROUGH_ROUNDS else _TOO_SLOW
-        )
-    return max(undisturbed)
+    if len(rounds) < _FEWEST_ROUGH_ROUNDS:
+        raise MeasurementError(_TOO_SLOW)
+    # A hypervisor may withhold the cores for part of every round. The rate while they ran is what counts.
+    calmest = sorted(rounds, key=lambda one: -one.running_share)[:_FEWEST_ROUGH_ROUNDS]
+    if calmest[-1].running_share < _LEAST_RUNNING_SHARE:
+        raise MeasurementError("other work took the cores")
+    while_running = statistics.median(one.bytes_per_s / min(one.running_share, 1) for one in calmest)
+    return max(while_running, *(one.bytes_per_s for one in rounds))
 
 
 def _free_bytes() -> int:
@@ -117,9 +120,10 @@ def _stream(cores: int, total_bytes: int, rounds: int, round_s: float, budget_s:
 
     together = threading.Barrier(cores, stop_at_the_deadline, timeout=budget_s)
 
-    def read(_: int) -> list[tuple[float, float, float, int]]:
+    def read(index: int) -> list[tuple[float, float, float, int]]:
         done = []
         try:
+            _take_a_core(index, cores)
             buffer = _anonymous_memory(size)
             address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
             pieces = [(address + at, min(_PIECE_BYTES, size - at)) for at in range(0, size, _PIECE_BYTES)]
@@ -154,6 +158,14 @@ def _stream(cores: int, total_bytes: int, rounds: int, round_s: float, budget_s:
         took_s = max(ends) - min(starts)
         found.append(_Round(sum(sizes) / took_s, sum(cpu_s) / (cores * took_s)))
     return found
+
+
+def _take_a_core(index: int, cores: int) -> None:
+    """For this thread alone. Linux can leave new threads on one core for longer than a round lasts."""
+    if sys.platform == "linux":
+        allowed = sorted(os.sched_getaffinity(0))
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, allowed[index::cores])
 
 
 def _anonymous_memory(size: int) -> mmap.mmap:

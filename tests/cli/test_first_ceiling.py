@@ -17,7 +17,7 @@ def idle(monkeypatch):
     monkeypatch.setattr(ceilings, "cache_bytes", lambda: 2**20)
     monkeypatch.setattr(ceilings, "_ROUGH_ROUNDS", 3)
     monkeypatch.setattr(ceilings, "_ROUGH_BUDGET_S", 50)
-    monkeypatch.setattr(ceilings, "_UNDISTURBED_SHARE", 0)
+    monkeypatch.setattr(ceilings, "_LEAST_RUNNING_SHARE", 0)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_full_one_replaces_it(command, monkeypatch):
     ("target", "name", "value", "reason"),
     [
         (first_ceiling.psutil, "cpu_percent", lambda _: 50, "the machine is busy"),
-        (ceilings, "_UNDISTURBED_SHARE", 2, "other work took the cores"),
+        (ceilings, "_LEAST_RUNNING_SHARE", 2, "other work took the cores"),
         (ceilings, "_ROUGH_BUDGET_S", 0, "more than a second"),
         (ceilings, "_free_bytes", lambda: 10**8, "only 100 MB of RAM are free"),
         (os, "access", lambda *_: False, "Set XDG_CACHE_HOME"),
@@ -69,6 +69,12 @@ def test_a_figure_that_could_be_too_low_is_not_kept(take, monkeypatch, target, n
     monkeypatch.setattr(target, name, value)
     assert reason in take()
     assert not calibration.path().exists()
+
+
+def test_time_that_a_hypervisor_withheld_does_not_lower_it(monkeypatch):
+    rounds = [ceilings._Round(30e9 * share, share) for share in (0.3, 0.7, 0.5, 0.65, 0.8)]
+    monkeypatch.setattr(ceilings, "_stream", lambda *_: rounds)
+    assert ceilings.rough_dram_bytes_per_s(2) == pytest.approx(30e9)
 
 
 def test_it_can_be_turned_off(take, monkeypatch):
