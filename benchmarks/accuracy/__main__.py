@@ -48,7 +48,7 @@ def print_scores(title, runs):
     print(f"{title:34} n={len(runs):<4} {scores}")
 
 
-def print_summary(trials):
+def print_verdicts(trials):
     groups = defaultdict(list)
     for plant, size, trial in trials:
         one_cause = len({cause for _, cause in plant.verdicts}) == 1
@@ -63,6 +63,8 @@ def print_summary(trials):
     print_scores("All", [run for runs in groups.values() for run in runs])
     print("Target: cause right 95%, confident and wrong under 1%\n")
 
+
+def print_advice(trials):
     checked = [trial.advice for *_, trial in trials if isinstance(trial.advice, Advice)]
     if checked:
         in_range = sum(advice.in_range for advice in checked) / len(checked)
@@ -99,10 +101,11 @@ def main():
             one for name in arguments.engine or subjects.ENGINES for one in run_on(name, arguments, sizes)
         ]
         meshtrace.shutdown()
-    # A plant that slowed nothing has no known cause, so it cannot be scored.
-    print_summary([one for one in trials if confirmed(one[2])])
+    # A plant that slowed nothing has no known cause to score. Its advice was still given, and counts.
+    print_verdicts([one for one in trials if confirmed(one[2])])
+    print_advice(trials)
     unconfirmed = sum(not confirmed(trial) for *_, trial in trials)
-    print(f"Left out as not confirmed: {unconfirmed} of {len(trials)} plants")
+    print(f"Verdicts left out as not confirmed: {unconfirmed} of {len(trials)} plants")
     return 0
 
 

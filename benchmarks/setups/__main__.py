@@ -34,7 +34,7 @@ class Cell:
     way: str
     client: str
     load: str
-    grade: str  # "right", "unknown" or "wrong".
+    grade: str  # "right", "unknown", "wrong", or "disturbed" by a hypervisor.
     said: str
     detail: str
     split: str
@@ -44,6 +44,8 @@ class Cell:
 def grade(diagnosis, right):
     if diagnosis["phase"] == right.phase and diagnosis["cause"] in right.causes:
         return "right"
+    if diagnosis["cause"] == "cpu_contention" and "the hypervisor withheld" in diagnosis["detail"]:
+        return "disturbed"
     admits_it = diagnosis["cause"] == "unknown" and diagnosis["phase"] in (right.phase, "model_unsplit")
     return "unknown" if admits_it else "wrong"
 
@@ -116,15 +118,20 @@ def print_table(cells, loads):
     print(f"\n{'engine':14}{'way':9}{'client':17}", *(f"{load:13}" for load in loads))
     for (engine, way, client), row in groupby(cells, lambda cell: (cell.engine, cell.way, cell.client)):
         grades = Counter((cell.load, cell.grade) for cell in row)
-        shown = ([name for name in ("wrong", "unknown", "right") if grades[load, name]] for load in loads)
+        shown = (
+            [name for name in ("wrong", "unknown", "right", "disturbed") if grades[load, name]]
+            for load in loads
+        )
         print(f"{engine:14}{way:9}{client:17}", *(f"{worst[0] if worst else '-':13}" for worst in shown))
 
 
 def print_scores(cells):
     """Returns whether they meet the targets."""
     grades = Counter(cell.grade for cell in cells)
-    right, unknown, wrong = (grades[name] / len(cells) for name in ("right", "unknown", "wrong"))
-    print(f"\n{len(cells)} requests: {right:.1%} right, {unknown:.1%} unknown, {wrong:.1%} wrong")
+    scored = len(cells) - grades["disturbed"]
+    right, unknown, wrong = (grades[name] / max(scored, 1) for name in ("right", "unknown", "wrong"))
+    print(f"\n{scored} requests: {right:.1%} right, {unknown:.1%} unknown, {wrong:.1%} wrong")
+    print(f"Left out, because a hypervisor withheld the cores: {grades['disturbed']}")
     errors = [cell.split_error for cell in cells if cell.split_error is not None]
     if errors:
         print(

@@ -58,7 +58,7 @@ class Target:
         return True
 
 
-class Engine(Target):
+class Server(Target):
     def __init__(self, url: str, model: str | None, context_tokens: int, *, allow_remote: bool) -> None:
         self._url = url.removesuffix("/v1")
         self._parts = urlsplit(self._url)
@@ -155,10 +155,10 @@ class Engine(Target):
             if name(entry, "name") == self._model and (digest := name(entry, "digest")):
                 return f"sha256:{digest}"
         path = self._get("/props").get("model_path")
-        listener = ports.find(addresses, self._parts.port or 80) if self.is_local and path else None
+        port = ports.find(addresses, self._parts.port or 80) if self.is_local and path else None
         with contextlib.suppress(OSError):
-            if listener and isinstance(path, str):
-                with listener.resolve(path).open("rb") as file:
+            if port and isinstance(path, str):
+                with port.resolve(path).open("rb") as file:
                     hashed = hashlib.sha256()
                     while block := file.read(2**22):
                         hashed.update(block)

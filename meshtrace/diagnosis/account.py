@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
@@ -22,7 +23,9 @@ from meshtrace.units import NS_PER_S
 Savings = Mapping[int, Estimate]  # By a span's index, the share of its own time that would go.
 
 _NEGLIGIBLE = 1e-9  # A share that rounding has left over.
-_RUN_TO_RUN = 0.1  # The same request differs by about this much from one run to the next.
+_RUN_TO_RUN = 0.1  # The time that an action removes differs by about this much from one run to the next.
+# Two runs differ by less than this many median deviations of one run in 85% of cases.
+_DEVIATIONS_BETWEEN_RUNS = 3
 _IN_A_SLOT: tuple[Phase, ...] = ("model_load", "prefill", "decode", "model_unsplit")
 
 
@@ -67,9 +70,16 @@ class Account:
             # At worst, those ahead in a queue are other agents' requests, which the change does not touch.
             shares |= {} if Estimate._fields[bound] == "low" else self._shorter_queues(shares)
             figures.append(self._replay.saved_s({index: 1 - share for index, share in shares.items()}))
-        margin_s, total_s = _RUN_TO_RUN * abs(figures[0]), self.timeline.root.duration_s
+        margin_s = math.hypot(_RUN_TO_RUN * figures[0], min(self._noise_s, abs(figures[0])))
+        total_s = self.timeline.root.duration_s
         low_s, high_s = min(*figures, figures[0] - margin_s), max(*figures, figures[0] + margin_s)
         return Estimate(*(min(one, total_s) for one in (figures[0], low_s, high_s)))
+
+    @cached_property
+    def _noise_s(self) -> float:
+        """By how much the engine's work differs between two runs anyway, as its baseline shows."""
+        timed = (one for one in self.stretches if one.phase in ("prefill", "decode"))
+        return _DEVIATIONS_BETWEEN_RUNS * sum(one.critical_s * one.usual.spread for one in timed if one.usual)
 
     @cached_property
     def _replay(self) -> Replay:

@@ -11,14 +11,14 @@ from meshtrace.plan import memory, speed
 from meshtrace.plan.devices import Device
 from meshtrace.plan.figures import Plain, given_or, plain
 from meshtrace.plan.memory import Footprint
-from meshtrace.plan.sources import Model
+from meshtrace.plan.sources import FoundModel
 from meshtrace.plan.workload import Workload
 
 SCHEMA = 1
 _NETWORK_BYTES_PER_S, _DISK_BYTES_PER_S = 125e6, 2e9  # A gigabit link, and an NVMe disk.
 
 
-def budget(model: Model, device: Device, workload: Workload) -> Plain:
+def budget(model: FoundModel, device: Device, workload: Workload) -> Plain:
     footprint = Footprint(model.facts, device, workload)
     parts = {"memory": "By", "bandwidth": "By/s", "pcie": "By/s", "dram": "By/s"}
     split = "tensor" if device.tensor_parallel else "layers"
@@ -52,7 +52,7 @@ def _cold_start(footprint: Footprint) -> Iterator[Plain]:
             yield {"step": step, "seconds": seconds, "rate": plain(rate, "By/s"), "basis": "estimate"}
 
 
-def _model_notes(model: Model, workload: Workload) -> Iterator[str]:
+def _model_notes(model: FoundModel, workload: Workload) -> Iterator[str]:
     facts = model.facts
     if facts.unreadable_cache:
         yield (

@@ -7,7 +7,7 @@ from dataclasses import replace
 from meshtrace.performance.step_cost import Step
 from meshtrace.plan.devices import Device
 from meshtrace.plan.figures import Figure, Plain, given_or, plain, plain_estimate
-from meshtrace.plan.sources import Model
+from meshtrace.plan.sources import FoundModel
 from meshtrace.plan.workload import CACHE_TYPES, Workload
 from meshtrace.records.model import KvLayers, ModelFacts
 
@@ -69,7 +69,7 @@ class Footprint:
         return step.share_read_outside(self.cpu_expert_bytes + max(self.missing_bytes - never_read, 0))
 
 
-def describe(model: Model, footprint: Footprint) -> Plain:
+def describe(model: FoundModel, footprint: Footprint) -> Plain:
     facts, workload = footprint.facts, footprint.workload
     kv_bytes, weights = footprint.kv_bytes(workload.context_tokens), facts.stored_bytes
     weights_read = model.from_artifact and not model.weights_given

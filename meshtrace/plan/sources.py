@@ -24,7 +24,7 @@ from meshtrace.records.model import ModelFacts
 
 
 @dataclass(frozen=True)
-class Model:
+class FoundModel:
     name: str
     facts: ModelFacts
     from_artifact: bool = True
@@ -35,9 +35,9 @@ class Model:
     observed: dict[str, Any] | None = None  # What a running engine has allocated for it.
 
 
-def find(name: str | None, ollama_url: str) -> Model:
+def find(name: str | None, ollama_url: str) -> FoundModel:
     if name is None:
-        return Model("the described model", ModelFacts(), from_artifact=False)
+        return FoundModel("the described model", ModelFacts(), from_artifact=False)
     if os.path.exists(name):
         try:
             return _from_files(Path(name))
@@ -48,7 +48,7 @@ def find(name: str | None, ollama_url: str) -> Model:
             size_bytes = round(units.parse_size(name))
         except units.QuantityError as error:
             raise InputError(str(error)) from None
-        return Model(f"weights of {name}", ModelFacts(size_bytes, size_bytes), from_artifact=False)
+        return FoundModel(f"weights of {name}", ModelFacts(size_bytes, size_bytes), from_artifact=False)
     if name.lower().endswith((".gguf", ".json")) or name.startswith((".", "/", "~")):
         raise InputError(f"{name} does not exist")
     if folder := safetensors.cached_snapshot(name):
@@ -56,7 +56,7 @@ def find(name: str | None, ollama_url: str) -> Model:
     return _from_ollama(name, ollama_url)
 
 
-def with_weights(model: Model, stored_bytes: float) -> Model:
+def with_weights(model: FoundModel, stored_bytes: float) -> FoundModel:
     """The same model at the size that the user gave."""
     facts, config = model.facts, model.bare_config
     tensors = hf_weights.estimated_tensors(config, stored_bytes) if config else None
@@ -70,12 +70,14 @@ def with_weights(model: Model, stored_bytes: float) -> Model:
     return replace(model, facts=facts, weights_given=True, tensors_estimated=bool(tensors))
 
 
-def _from_files(path: Path) -> Model:
+def _from_files(path: Path) -> FoundModel:
     if path.is_file() and path.suffix.lower() != ".json":
-        return Model(path.name, gguf.read_facts(path), is_gguf=True, observed=_held_by_llama_server(path))
+        return FoundModel(
+            path.name, gguf.read_facts(path), is_gguf=True, observed=_held_by_llama_server(path)
+        )
     folder, config = (path, path / "config.json") if path.is_dir() else (path.parent, path)
     if config.name == "config.json" and any(folder.glob("*.safetensors")):
-        return Model(str(path), safetensors.read_facts(folder))
+        return FoundModel(str(path), safetensors.read_facts(folder))
     if path.is_dir() and not config.exists():
         files = ", ".join(sorted(file.name for file in path.glob("*.gguf"))[:8])
         raise InputError(
@@ -85,10 +87,10 @@ def _from_files(path: Path) -> Model:
     facts = hf_facts.facts(fields, ())
     if not (facts.kv or facts.architecture or facts.unreadable_cache):
         raise InputError(f"{config} is not a model's configuration: it has no layers and no attention heads")
-    return Model(str(path), facts, bare_config=fields)
+    return FoundModel(str(path), facts, bare_config=fields)
 
 
-def _from_ollama(name: str, url: str) -> Model:
+def _from_ollama(name: str, url: str) -> FoundModel:
     metadata = Metadata(url)
     if not metadata.get("/api/version"):
         raise InputError(f"{name!r} is not a file or a size, and no Ollama answers at {url} to ask about it")
@@ -101,21 +103,21 @@ def _from_ollama(name: str, url: str) -> Model:
         "gpu_bytes": count(loaded, "size_vram"),
         "context_tokens": facts.context_tokens,
     }
-    return Model(
+    return FoundModel(
         name, facts, is_gguf=True, observed=observed | {"engine": "Ollama"} if observed["bytes"] else None
     )
 
 
 def _held_by_llama_server(path: Path) -> dict[str, Any] | None:
-    for listener in ports.engine_ports():
-        props = Metadata(listener.url).get("/props")
+    for port in ports.engine_ports():
+        props = Metadata(port.url).get("/props")
         with contextlib.suppress(OSError, psutil.Error):
-            if listener.resolve(str(props.get("model_path"))).samefile(path):
+            if port.resolve(str(props.get("model_path"))).samefile(path):
                 gpus = Sampler([NvidiaSource()], 1).sample().gpus
-                gpu_bytes = sum((gpu.process_bytes or {}).get(listener.pid) or 0 for gpu in gpus)
+                gpu_bytes = sum((gpu.process_bytes or {}).get(port.pid) or 0 for gpu in gpus)
                 return {
                     "engine": "llama-server",
-                    "bytes": psutil.Process(listener.pid).memory_info().rss + gpu_bytes,
+                    "bytes": psutil.Process(port.pid).memory_info().rss + gpu_bytes,
                     "gpu_bytes": gpu_bytes,
                     "context_tokens": count(child(props, "default_generation_settings"), "n_ctx"),
                 }

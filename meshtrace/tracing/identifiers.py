@@ -13,12 +13,12 @@ from meshtrace.tracing import context
 from meshtrace.tracing.spans import LiveRequest, LiveSpan
 
 # Takes the parent's context, the trace id and the name. Gives the decision and the trace state.
-Sampler = Callable[[Context, int, str], tuple[bool, "trace.TraceState | None"]]
+SamplingDecider = Callable[[Context, int, str], tuple[bool, "trace.TraceState | None"]]
 
 
 class Identifiers:
     def __init__(self) -> None:
-        self.sampler: Sampler = lambda *_: (False, None)
+        self.sampler: SamplingDecider = lambda *_: (False, None)
         self._random = random.Random()
         self._lock = threading.RLock()
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tests.support import real_engines
@@ -22,6 +23,11 @@ FILES_THAT_SHARE_THE_MACHINE = {
     "test_stack.py",
 }
 REAL_ENGINE_FIXTURES = {"ollama", "llama"}
+ENOUGH_STOLEN_TO_MATTER_S = 0.1
+
+
+class MachineWasNotIdleError(AssertionError):
+    """A hypervisor withheld the cores during the test, which changes the true verdict."""
 
 
 def pytest_configure(config):
@@ -37,6 +43,19 @@ def pytest_collection_modifyitems(items):
                 *item.fixturenames
             }:
                 item.add_marker(pytest.mark.idle)
+                item.add_marker(pytest.mark.flaky(reruns=3, only_rerun=MachineWasNotIdleError.__name__))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    before_s = psutil.cpu_times().steal
+    try:
+        return (yield)
+    except AssertionError as failure:
+        stolen_s = psutil.cpu_times().steal - before_s
+        if stolen_s < ENOUGH_STOLEN_TO_MATTER_S:
+            raise
+        raise MachineWasNotIdleError(f"{stolen_s:.1f} s of CPU time were stolen") from failure
 
 
 @pytest.fixture(scope="session")

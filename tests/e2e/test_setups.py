@@ -17,7 +17,7 @@ from tests.support.traced import Traced, calls
     ],
 )
 def test_common_set_ups_get_the_right_verdict(shell, part):
-    assert "0.0% wrong" in shell(sys.executable, "-m", "benchmarks.setups", *part.split()).stdout
+    assert " 0.0% wrong" in shell(sys.executable, "-m", "benchmarks.setups", *part.split()).stdout
 
 
 def test_a_router_s_swap_is_a_model_load_and_no_lookup_undoes_it(tmp_path):

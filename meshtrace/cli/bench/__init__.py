@@ -154,7 +154,7 @@ def _target(arguments: argparse.Namespace) -> targets.Target:
         return targets.Agent(arguments.agent, arguments.tools)
     context_tokens = round(max(arguments.input_tokens) * _CONTEXT_MARGIN) + max(arguments.output_tokens) + 256
     url = settings.http_url("--url", arguments.url or ollama.default_url())
-    return targets.Engine(url, arguments.model, context_tokens, allow_remote=arguments.allow_remote)
+    return targets.Server(url, arguments.model, context_tokens, allow_remote=arguments.allow_remote)
 
 
 def _settings(arguments: argparse.Namespace, target: targets.Target, mix: list[tasks.Task]) -> dict[str, Any]:

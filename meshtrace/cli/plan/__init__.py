@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _model(arguments: argparse.Namespace) -> sources.Model:
+def _model(arguments: argparse.Namespace) -> sources.FoundModel:
     shape = arguments.layers, arguments.kv_heads, arguments.head_dim
     if any(shape) and not all(shape):
         raise CommandError("--layers, --kv-heads and --head-dim go together")
@@ -110,7 +110,7 @@ def _model(arguments: argparse.Namespace) -> sources.Model:
     return replace(model, facts=replace(facts, bits_per_weight=arguments.bits or facts.bits_per_weight))
 
 
-def _device(arguments: argparse.Namespace, model: sources.Model) -> devices.Device:
+def _device(arguments: argparse.Namespace, model: sources.FoundModel) -> devices.Device:
     described = {field: getattr(arguments, field) for field in ("memory", "bandwidth", "pcie", "dram")}
     device = devices.choose(arguments.device, **described)
     if arguments.gpus > 1 and device.domain == "dram":
@@ -119,7 +119,9 @@ def _device(arguments: argparse.Namespace, model: sources.Model) -> devices.Devi
     return replace(device, gpus=arguments.gpus, tensor_parallel=tensor_parallel)
 
 
-def _cpu_expert_share(arguments: argparse.Namespace, model: sources.Model, device: devices.Device) -> float:
+def _cpu_expert_share(
+    arguments: argparse.Namespace, model: sources.FoundModel, device: devices.Device
+) -> float:
     if not (arguments.cpu_moe or arguments.n_cpu_moe):
         return 0
     option = "--cpu-moe" if arguments.cpu_moe else "--n-cpu-moe"
