@@ -48,7 +48,7 @@ processors:
         type: string_attribute
         string_attribute:
           key: meshtrace.bottleneck.cause
-          values: [prefill_interference, kv_preemption, gpu_throttled, cpu_quota, paging, cpu_contention, weights_not_resident, prefix_cache_miss, redundant_calls, partial_offload, reload, overload, cold_load]
+          values: [event_loop_blocked, prefill_interference, kv_preemption, gpu_throttled, cpu_quota, paging, cpu_contention, retries, connection_pool, weights_not_resident, prefix_cache_miss, redundant_calls, partial_offload, reload, slow_link, overload, cold_load]
       - name: some-of-the-rest
         type: probabilistic
         probabilistic:

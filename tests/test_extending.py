@@ -84,4 +84,4 @@ def test_a_new_engine_and_a_new_cause_reach_the_verdict_the_report_and_the_alert
     assert "#123456" in (tmp_path / "page.html").read_text()
     generated = python("-c", GENERATE)
     assert "is slow: the tokenizer is slow" in generated
-    assert "### slow_tokenizer" in generated and "values: [slow_tokenizer," in generated
+    assert "### slow_tokenizer" in generated and " slow_tokenizer," in generated.rpartition("values:")[2]

@@ -22,9 +22,19 @@ from tests.support.traced import Traced
 PACKAGE = str(Path(meshtrace.__file__).parent)
 BODY = b'{"model": "smol"}'
 # These files hold the app's own call, so nothing can stand above them. They hand all work to guarded code.
-PASSAGES = ("markers", "wrappers", "admit", "wsgi", "httpx_tap", "http_client_tap", "aiohttp_tap", "threads")
+PASSAGES = (
+    "markers",
+    "wrappers",
+    "admit",
+    "wsgi",
+    "threads",
+    "dns_hook",
+    "httpx_tap",
+    "http_client_tap",
+    "aiohttp_tap",
+)
 # These only store or fetch a value, for each token or chunk, where a guard would double the cost.
-STAMPS = (("calls", "token"), ("calls", "asking"), ("steps", "__init__"), ("patches", "argument"))
+STAMPS = (("calls", "token"), ("http_calls", "asking"), ("steps", "__init__"), ("patches", "argument"))
 
 # Putting the context back is the first thing that these do. A planted failure comes even before that.
 RESTORERS = (("context", "leave"), ("steps", "suspend"), ("steps", "finish"))

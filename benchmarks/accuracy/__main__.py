@@ -12,7 +12,7 @@ import tempfile
 from collections import Counter, defaultdict
 
 import meshtrace
-from benchmarks.accuracy import subjects
+from benchmarks.accuracy import app_plants, subjects  # noqa: F401 (it adds its plants)
 from benchmarks.accuracy.limits import NotAllowedError
 from benchmarks.accuracy.plants import PLANTS
 from benchmarks.accuracy.trials import Advice, median_s, run_trial
@@ -30,7 +30,7 @@ def print_trial(name, plant, size, trial):
         advice = f"{advice.action} promised {promise}, gave {advice.gained_s:.2f}{miss}"
     right = sum(run.cause_right for run in trial.planted)
     print(
-        f"{name:14} {plant.kind:18} {'full' if size == 1 else 'third':5} "
+        f"{name:14} {plant.kind:24} {'full' if size == 1 else 'third':5} "
         f"{right:2}/{len(trial.planted)} right; "
         f"{slow_s:5.2f} s, {fast_s:.2f} without{'' if confirmed(trial) else ' NOT CONFIRMED'}; {advice}",
         flush=True,
@@ -53,14 +53,15 @@ def print_verdicts(trials):
     for plant, size, trial in trials:
         one_cause = len({cause for _, cause in plant.verdicts}) == 1
         kind = "Mixtures" if plant.mixture else "Healthy, either of two causes"
-        groups[f"One cause, {'full' if size == 1 else 'a third of the'} size" if one_cause else kind] += (
-            trial.planted
-        )
+        title = f"One cause, {'full' if size == 1 else 'a third of the'} size" if one_cause else kind
+        groups["The app's side" if plant.app_side else title] += trial.planted
         groups["Healthy, either of two causes"] += trial.control if plant.healthy_control else []
     print()
     for title in sorted(groups):
         print_scores(title, groups[title])
     print_scores("All", [run for runs in groups.values() for run in runs])
+    if ours := groups.get("The app's side"):
+        print(f"Of the app's side, blamed on the engine: {sum(run.blames_the_engine for run in ours)}")
     print("Target: cause right 95%, confident and wrong under 1%\n")
 
 
@@ -85,7 +86,7 @@ def main():
         "--runs", type=int, default=6, help="of each plant; control and action get half as many"
     )
     parser.add_argument("--engine", choices=subjects.ENGINES, action="append")
-    parser.add_argument("--kind", choices=[plant.kind for plant in PLANTS], action="append")
+    parser.add_argument("--kind", action="append", help="the start of a plant's name")
     parser.add_argument("--size", choices=("full", "third"), action="append")
     parser.add_argument("--journal")
     arguments = parser.parse_args()
@@ -110,7 +111,9 @@ def main():
 
 
 def run_on(name, arguments, sizes):
-    plants = [one for one in PLANTS if name in one.engines and one.kind in (arguments.kind or [one.kind])]
+    plants = [
+        one for one in PLANTS if name in one.engines and one.kind.startswith(tuple(arguments.kind or [""]))
+    ]
     if not plants:
         return
     with subjects.start(name) as engine:

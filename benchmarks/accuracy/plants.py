@@ -62,6 +62,8 @@ class Plant:
     mixture: bool = False  # Both causes must also be in the breakdown.
     small_too: bool = True  # It is planted again at a third of its size.
     healthy_control: bool = True  # Without the cause, the request is a plain short answer.
+    app_side: bool = False
+    names: str = ""  # What the verdict's detail or its warnings must name.
 
 
 PLANTS: list[Plant] = []
@@ -118,7 +120,7 @@ def _(engine, setup):
         engine.ask(tokens=setup.tokens(engine))
 
     while True:
-        with _others(3 * setup.lacks("more_replicas"), ask):
+        with others(3 * setup.lacks("more_replicas"), ask):
             yield ask
 
 
@@ -126,7 +128,7 @@ def _(engine, setup):
 def _(engine, setup):
     ask = meshtrace.admit(threading.Semaphore(1))(lambda: engine.ask(tokens=setup.tokens(engine)))
     while True:
-        with _others(3 * setup.lacks("more_capacity"), ask):
+        with others(3 * setup.lacks("more_capacity"), ask):
             yield ask
 
 
@@ -137,7 +139,7 @@ def _(engine, setup):
         engine.ask(statement(round(engine.long_lines * 1.5 * setup.size)) + ESSAY, 1)
 
     while True:
-        with _others(2 * setup.lacks("separate_prompts"), long_prompt, head_start_s=0):
+        with others(2 * setup.lacks("separate_prompts"), long_prompt, head_start_s=0):
             yield lambda: engine.ask(tokens=setup.tokens(engine, 2) + 16)
 
 
@@ -152,7 +154,7 @@ def _(engine, setup):
         engine.ask(statement(round(engine.long_lines * 2 * setup.size)) + ESSAY, 1)
 
     while True:
-        with _others(setup.lacks("separate_prompts"), long_prompt, head_start_s=0.15):
+        with others(setup.lacks("separate_prompts"), long_prompt, head_start_s=0.15):
             yield lambda: engine.ask(tokens=6)
 
 
@@ -161,7 +163,7 @@ def _(engine, setup):
     tokens = setup.tokens(engine, 2)
     while True:
         callers = engine.crowd * setup.lacks("more_replicas")
-        with _others(callers, lambda: engine.ask(tokens=tokens + 4 * engine.crowd + 8)):
+        with others(callers, lambda: engine.ask(tokens=tokens + 4 * engine.crowd + 8)):
             yield lambda: engine.ask(tokens=tokens)
 
 
@@ -173,7 +175,7 @@ def _(engine, setup):
         served = Served("vllm", server)
         served.ask()
         while True:
-            with _others(2, lambda: served.ask(statement(3) + ESSAY, 110), head_start_s=0.25):
+            with others(2, lambda: served.ask(statement(3) + ESSAY, 110), head_start_s=0.25):
                 yield lambda: served.ask(statement(4) + ESSAY, 36, stream=True)
 
 
@@ -219,7 +221,7 @@ def _(engine, setup):
 
 @plant("repeated tool", ("llama-server",), ("tool", "redundant_calls"))
 def _(engine, setup):
-    calls = 8 if setup.lacks("cache_tool:look_up") else 1
+    calls = 8 if setup.lacks("cache_tool") else 1
     while True:
         yield lambda: (
             [_look_up("rate", 0.15 * setup.size) for _ in range(calls)],
@@ -227,7 +229,7 @@ def _(engine, setup):
         )
 
 
-@plant("slow app code", ("ollama",), ("prompt_prep", "app_code"))
+@plant("slow app code", ("ollama",), ("prompt_prep", "app_code"), names="plants.py:")
 def _(engine, setup):
     @meshtrace.prompt_prep
     def rank():
@@ -311,7 +313,7 @@ def _(engine, setup):
 
 @plant("load and repeats", ("ollama",), ("model_load", "cold_load"), ("tool", "redundant_calls"), **_MIXTURE)
 def _(engine, setup):
-    calls = 5 if setup.lacks("cache_tool:look_up") else 1
+    calls = 5 if setup.lacks("cache_tool") else 1
     while True:
         if setup.lacks("keep_loaded"):
             _unload(engine)
@@ -332,8 +334,8 @@ def _(engine, setup):
 
     while True:
         with (
-            _others(2 * setup.lacks("more_replicas"), lambda: engine.ask(tokens=80)),
-            _others(setup.lacks("separate_prompts"), long_prompt, head_start_s=0),
+            others(2 * setup.lacks("more_replicas"), lambda: engine.ask(tokens=80)),
+            others(setup.lacks("separate_prompts"), long_prompt, head_start_s=0),
         ):
             yield lambda: engine.ask(tokens=64)
 
@@ -353,7 +355,7 @@ def _look_up(key, latency_s):
 
 
 def _slow_tool(setup, latency_s):
-    _look_up("rate", 0.01 if setup.control else setup.halved_by("faster_tool:look_up", latency_s))
+    _look_up("rate", 0.01 if setup.control else setup.halved_by("faster_tool", latency_s))
 
 
 def _timed(work):
@@ -391,7 +393,7 @@ def _hogs(count, duty=1):
 
 
 @contextlib.contextmanager
-def _others(count, ask, head_start_s=0.04):
+def others(count, ask, head_start_s=0.04):
     """Other callers, each in a request of its own."""
     threads = [threading.Thread(target=meshtrace.request("other")(ask)) for _ in range(count)]
     for thread in threads:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import meshtrace
 from benchmarks.accuracy.plants import HEALTHY, Setup
+from meshtrace.diagnosis.readings.observe import ENGINE_PHASES
 from meshtrace.records.verdict import Diagnosis
 
 _LEAST_SHARE_IN_A_MIXTURE = 0.05
@@ -21,6 +22,7 @@ class Run:
     diagnosis: Diagnosis
     verdicts: tuple[tuple[str, str], ...]
     mixture: bool
+    names: str
 
     @property
     def phase_right(self):
@@ -34,7 +36,13 @@ class Run:
         shown = all(
             seconds[cause] >= _LEAST_SHARE_IN_A_MIXTURE * self.duration_s for _, cause in self.verdicts
         )
-        return (self.diagnosis.phase, self.diagnosis.cause) in self.verdicts and (shown or not self.mixture)
+        named = any(self.names in text for text in (self.diagnosis.detail, *self.diagnosis.warnings))
+        verdict = self.diagnosis.phase, self.diagnosis.cause
+        return verdict in self.verdicts and named and (shown or not self.mixture)
+
+    @property
+    def blames_the_engine(self):
+        return self.diagnosis.phase in ENGINE_PHASES and self.diagnosis.cause != "event_loop_blocked"
 
     @property
     def confidently_wrong(self):
@@ -83,7 +91,7 @@ def run_trial(plant, engine, size, count):
     futile_was_true = None
     if "faster_engine" in setup.offered and any(_action(run, "faster_engine") for run in planted):
         futile_was_true = gain_s("faster_engine") < _FUTILE_SHARE * median_s(planted)
-    firsts = Counter(run.diagnosis.actions[0].id for run in planted if run.diagnosis.actions)
+    firsts = Counter(_kind(run.diagnosis.actions[0]) for run in planted if run.diagnosis.actions)
     first = max(firsts, key=firsts.get, default="no action")
     promises = [one for run in planted if (one := _action(run, first)) and one.saves_s is not None]
     if not promises:
@@ -99,7 +107,11 @@ def run_trial(plant, engine, size, count):
 
 
 def _action(run, name):
-    return next((action for action in run.diagnosis.actions if action.id == name), None)
+    return next((action for action in run.diagnosis.actions if _kind(action) == name), None)
+
+
+def _kind(action):
+    return action.id.partition(":")[0]
 
 
 def _measure(plant, engine, setup, count):
@@ -114,8 +126,9 @@ def _measure(plant, engine, setup, count):
             started = time.monotonic()
             with meshtrace.request(name) as request:
                 work()
+            duration_s, planted = time.monotonic() - started, not setup.control
             run = Run(
-                time.monotonic() - started, request.diagnosis, verdicts, plant.mixture and not setup.control
+                duration_s, request.diagnosis, verdicts, plant.mixture and planted, plant.names * planted
             )
             runs.append(run)
             if judged and not run.cause_right:

@@ -15,6 +15,7 @@ _PHASE_COLOURS = {
     "tool": "#009E73",
     "prompt_prep": "#56B4E9",
     "assembly": "#8C6BB1",
+    "transport": "#1B3A6B",
     "model_unsplit": "#666666",
     "other": "#AAAAAA",
 }

@@ -42,9 +42,8 @@ async def post(url: str, headers: Mapping[str, str], body: bytes) -> Response:
     head = f"POST {parts.path} HTTP/1.1\r\n" + "".join(
         f"{name}: {value}\r\n" for name, value in fields.items()
     )
-    call = wire.start_call(parts.scheme, host, parts.port, parts.path)
-    assert call is not None
-    call.sent(body)
+    call = wire.start_call("POST", parts.scheme, host, parts.port, parts.path, body)
+    assert isinstance(call, WireCall)
     reader, transport = _Reader(call, loop.create_future()), None
     try:
         port = parts.port or (443 if secure else 80)

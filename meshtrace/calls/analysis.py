@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from meshtrace import engines
-from meshtrace.calls import tokens
+from meshtrace.calls import tokens, way
 from meshtrace.calls.estimate import Prompt, estimate, is_paced
 from meshtrace.calls.exchange import AnalysedCall, Exchange, Surroundings
 from meshtrace.calls.history import CallHistory, EndpointHistory, ModelHistory
@@ -23,14 +23,13 @@ from meshtrace.protocols.request_body import RequestBody, read_request_body
 from meshtrace.protocols.routes import UNLISTED, Route
 from meshtrace.records.hardware import ProcessReading
 from meshtrace.records.timeline import EMBEDDINGS, PULL, ModelCall, Outcome, PromptReuse, Rhythm
-from meshtrace.units import NS_PER_S
+from meshtrace.units import NS_PER_S, to_ns
 
 _RATE_TOKENS = 64  # A shorter prompt's prefill is mostly fixed cost, and gives no rate.
 _NEW_TEXT_PREFIX_SHARE = 0.1
 _FEWEST_TIMED_STEPS = 4
-# An engine at work keeps a core busy, also where it only feeds a GPU.
-_IDLE_CORES, _BUSY_CORES = 0.15, 0.4
-_SPIN_NS = NS_PER_S // 10  # Its threads go on spinning for less than this after a call.
+_UNLISTED_TOOL = "unknown tool"  # A name that the app did not offer is the model's text, and is not kept.
+_SPIN_NS = NS_PER_S // 10  # An engine's threads go on spinning for less than this after a call.
 _OLDEST_SAMPLE_NS = NS_PER_S
 
 
@@ -55,16 +54,42 @@ def analyse(
         input_tokens=reply.input_tokens,
         protocol=route.protocol,
         streamed=bool(frames and frames.streamed),
+        engine_busy_in_pool_wait=bool(
+            exchange.callers_at_start and any(leg.name == "connection_pool" for leg in exchange.legs)
+        ),
     )
     site = history.endpoint(exchange.endpoint)
+    late_from_ns = way.delayed_from_ns(exchange.end_ns, around.loop_blocks)
+    legs = _legs(exchange, reply)
+    analysed = AnalysedCall(
+        call,
+        Layout("none"),
+        outcome,
+        error_type,
+        legs=legs,
+        prompt_chars=body.chars,
+        asks_for_tools=tuple(
+            sorted({one if one in body.tools else _UNLISTED_TOOL for one in (frames.tools if frames else ())})
+        ),
+        carries_a_tool_result=body.carries_a_tool_result,
+    )
     if frames is None or route.operation in (EMBEDDINGS, PULL) or outcome not in ("accepted", "cancelled"):
         site.ended_ns = exchange.end_ns
-        return AnalysedCall(call, Layout("none"), outcome, error_type, size_bytes=reply.size_bytes)
+        return replace(analysed, size_bytes=reply.size_bytes)
 
     known = history.model(exchange.endpoint, call.model)
     seen = _observe(exchange, frames, engine, reply, body, around, call.model, site, known)
+    arrived_ns = legs[-1].end_ns if legs else exchange.start_ns
+    seen = _at_the_engine(seen, exchange, around, arrived_ns, late_from_ns)
     reuse = known.compare_prompt(body.pieces)
-    layout = _lay_out(exchange, seen, engine, around, call.model, known, _prompt(seen, known, reuse))
+    if late_from_ns is not None and not _worked_ns(reply):  # Nothing says when the engine ended.
+        layout = Layout("none")
+    else:
+        layout = _lay_out(exchange, seen, engine, around, call.model, known, _prompt(seen, known, reuse))
+    if not _reports_the_queue(reply, layout):
+        way.check_the_queue(layout, seen, around.process)
+    if seen.start_ns > arrived_ns:
+        layout.stages.insert(0, ("transport", arrived_ns, seen.start_ns))
     call = _with_figures(call, exchange, seen, engine, layout)
     if (load := layout.interval("model_load")) and load[1] != known.loaded_ns:
         reason = history.reload_reason(exchange.endpoint, known, body.load_options, exchange.start_ns)
@@ -75,7 +100,9 @@ def analyse(
     call = replace(call, reuse=reuse, estimated_input_tokens=guessed_tokens or None)
     _learn(known, call, seen, layout, exchange.end_ns)
     site.ended_ns, site.model = exchange.end_ns, known
-    return AnalysedCall(call, layout, outcome, error_type, frames.first_text_ns if frames.streamed else None)
+    return replace(
+        analysed, call=call, layout=layout, first_text_ns=frames.first_text_ns if frames.streamed else None
+    )
 
 
 def read_reply(
@@ -132,6 +159,44 @@ def _observe(
     )
 
 
+def _legs(exchange: Exchange, reply: Reply) -> tuple[way.Leg, ...]:
+    contended = bool(exchange.callers_ahead or exchange.peer_ends_ns)
+    return way.legs_before(exchange.legs, exchange.end_ns - _worked_ns(reply), exchange.body_bytes, contended)
+
+
+def _at_the_engine(
+    seen: Observed, exchange: Exchange, around: Surroundings, arrived_ns: int, late_from_ns: int | None
+) -> Observed:
+    """The client's times, without the way to the engine and without the client's own delays."""
+    if arrived_ns != seen.start_ns:
+        seen = replace(seen, start_ns=arrived_ns)
+    if way.delayed_from_ns(seen.first_token_ns, around.loop_blocks) is not None:
+        seen = replace(seen, first_token_ns=None, last_token_ns=None)
+    if late_from_ns is not None:
+        earliest_ns = seen.start_ns + _worked_ns(seen.reply)
+        if seen.first_token_ns:
+            earliest_ns = max(earliest_ns, seen.first_token_ns + to_ns(seen.reply.decode_s))
+        return replace(seen, end_ns=min(max(late_from_ns, earliest_ns), seen.end_ns))
+    pauses = exchange.response.pauses if exchange.response else ()
+    delays_ns = sum(end_ns - start_ns for start_ns, end_ns in (*pauses, *around.loop_blocks))
+    outside_ns = way.outside_ns(seen, delays_ns, around.process)
+    return replace(seen, start_ns=seen.start_ns + outside_ns) if outside_ns else seen
+
+
+def _worked_ns(reply: Reply) -> int:
+    """By the engine's own timings."""
+    parts_s = sum(filter(None, (reply.load_s, reply.queue_s, reply.prefill_s, reply.decode_s)))
+    return to_ns(max(parts_s, reply.total_s or 0))
+
+
+def _reports_the_queue(reply: Reply, layout: Layout) -> bool:
+    start_ns, end_ns = layout.interval("engine_queue") or (0, 0)
+    reported_s = reply.queue_s
+    return reply.total_s is not None or (
+        reported_s is not None and 2 * to_ns(reported_s) >= end_ns - start_ns
+    )
+
+
 def _activity(
     process: Sequence[tuple[int, ProcessReading]], site: EndpointHistory, start_ns: int
 ) -> Literal["idle", "busy"] | None:
@@ -143,10 +208,10 @@ def _activity(
     if start_ns - later_ns > _OLDEST_SAMPLE_NS or earlier_ns >= later_ns:
         return None
     cores = (later.cpu_s - earlier.cpu_s) * NS_PER_S / (later_ns - earlier_ns)
-    if cores < _IDLE_CORES:
+    if cores < way.IDLE_CORES:
         return "idle"
     was_ours = site.ended_ns is not None and site.ended_ns + _SPIN_NS > earlier_ns
-    return "busy" if cores > _BUSY_CORES and not was_ours else None
+    return "busy" if cores > way.BUSY_CORES and not was_ours else None
 
 
 def _prompt(seen: Observed, known: ModelHistory, reuse: PromptReuse | None) -> Prompt:
@@ -198,11 +263,8 @@ def _lay_out(
 def _end_at_the_engine(exchange: Exchange, reply: Reply, frames: Frames) -> int:
     """A reply in one piece was whole when it arrived, however much later the app read it."""
     arrived_ns = frames.last_token_ns if frames.count <= 1 else None
-    worked_s = sum(filter(None, (reply.load_s, reply.queue_s, reply.prefill_s, reply.decode_s)))
     return (
-        arrived_ns
-        if arrived_ns and worked_s * NS_PER_S <= arrived_ns - exchange.start_ns
-        else exchange.end_ns
+        arrived_ns if arrived_ns and _worked_ns(reply) <= arrived_ns - exchange.start_ns else exchange.end_ns
     )
 
 
@@ -244,8 +306,6 @@ def _with_figures(
     by_arrival = layout.split == "arrival" or reply.decode_s is None
     if layout.decode_is_rough or (by_arrival and _consumer_led(exchange, start_ns, end_ns)):
         decode_s = None
-    queue_start_ns, queue_end_ns = layout.interval("engine_queue") or (0, 0)
-    queue_s = (queue_end_ns - queue_start_ns) / NS_PER_S
     return replace(
         call,
         split=layout.split,
@@ -260,8 +320,7 @@ def _with_figures(
         finish_reason=reply.finish_reason,
         sequences=seen.sequences,
         callers_ahead=exchange.callers_ahead,
-        queue_reported=reply.total_s is not None
-        or (reply.queue_s is not None and reply.queue_s >= queue_s / 2),
+        queue_reported=_reports_the_queue(reply, layout),
         rhythm=_rhythm(exchange, seen),
         drafted=reply.drafted,
         prompt_words=seen.body.words,

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from meshtrace.calls.layout import Layout
 from meshtrace.calls.response import Response
 from meshtrace.calls.sharing import BYTES_PER_TOKEN, Peer
+from meshtrace.calls.way import Leg
 from meshtrace.engines import UNKNOWN
 from meshtrace.engines.engine import Engine
 from meshtrace.protocols.routes import Route
 from meshtrace.records.conditions import Baseline
 from meshtrace.records.hardware import EngineLoad, ProcessReading
 from meshtrace.records.model import ModelFacts
-from meshtrace.records.timeline import ModelCall, Outcome
+from meshtrace.records.timeline import Interval, ModelCall, Outcome
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class Exchange:
     error_type: str | None = None
     callers_ahead: int = 0  # The client's other calls at this engine when this one began.
     peer_ends_ns: Sequence[int] = ()
+    legs: Sequence[Leg] = ()
+    body_bytes: int = 0
+    callers_at_start: int = 0  # Before it had a connection.
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Surroundings:
     # By the model's name, which only the request's body gives.
     facts: Callable[[str], ModelFacts | None] = lambda _: None
     baseline: Callable[[str], Baseline] = lambda _: Baseline()
+    loop_blocks: Sequence[Interval] = ()  # When other tasks held the client's event loop.
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class AnalysedCall:
     error_type: str | None
     first_text_ns: int | None = None
     size_bytes: int | None = None
+    legs: Sequence[Leg] = ()
+    prompt_chars: int = 0  # Attempts at one call have the same.
+    asks_for_tools: tuple[str, ...] = ()
+    carries_a_tool_result: bool = False
 
     def as_peer(self, start_ns: int, end_ns: int, body_bytes: int) -> Peer:
         call, layout = self.call, self.layout

@@ -12,8 +12,8 @@ from meshtrace.protocols.routes import Route
 from meshtrace.records.timeline import Interval
 
 # A client library takes less than this to hand over a frame. Longer, and the consumer is at work.
-_CONSUMER_PAUSE_NS = 2_000_000
-_READY_READ_NS = _CONSUMER_PAUSE_NS // 4
+CONSUMER_PAUSE_NS = 2_000_000
+_READY_READ_NS = CONSUMER_PAUSE_NS // 4
 _TIMED_READS = 8
 
 
@@ -69,7 +69,7 @@ class Response:
         for asked_ns, arrived_ns in zip(asks_ns, arrivals_ns, strict=True):
             gap_ns, wait_ns = asked_ns - previous_ns, arrived_ns - asked_ns
             was_there = gap_ns > wait_ns  # The data came before the consumer was back.
-            if was_there or gap_ns >= _CONSUMER_PAUSE_NS:
+            if was_there or gap_ns >= CONSUMER_PAUSE_NS:
                 if end_ns != previous_ns:
                     if end_ns:
                         self._pause(start_ns, end_ns)

@@ -115,6 +115,12 @@ def _parts(agent: dict[str, Any]) -> Iterator[RenderableType]:
             )
     if latency.rows:
         yield latency
+    if len(agent["turns"]) > 1:
+        yield _turns(agent["turns"])
+    if tokens := wording.tokens(agent):
+        yield text(tokens)
+    if wording.traced(agent):
+        yield _slowest(wording.traced(agent))
     if agent["domains"]:
         yield _domains(agent["domains"])
     for name, count in agent["warnings"].items():
@@ -158,6 +164,25 @@ def _percentiles(figures: dict[str, Any], percents: tuple[int, ...]) -> list[str
         + ("*" if figures["n"] < percentiles.fewest_for(percent) else " ")
         for percent in percents
     ]
+
+
+def _turns(turns: list[dict[str, Any]]) -> RenderableType:
+    rows = table("Turn of a conversation", ">Requests", ">p50", ">Prompt tokens, p50")
+    for one in turns:
+        rows.add_row(
+            wording.turn(one), f"{one['requests']:,}", units.seconds(one["p50_s"]), wording.prompt_size(one)
+        )
+    return rows
+
+
+def _slowest(requests: list[dict[str, Any]]) -> RenderableType:
+    rows = table("Slowest requests, by trace id", ">Latency", "Bound by")
+    rows.columns[0].no_wrap = True  # An id is copied whole.
+    for one in requests:
+        said = wording.verdict(one["verdict"]) if one["verdict"] else ""
+        ending = "" if one["outcome"] == "accepted" else f" [{one['outcome']}]"
+        rows.add_row(text(one["trace_id"][:32]), units.seconds(one["duration_s"]), text(said + ending))
+    return rows
 
 
 def _domains(domains: list[dict[str, Any]]) -> RenderableType:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,6 +15,7 @@ from pathlib import Path
 from meshtrace import settings
 from meshtrace.cli import first_ceiling
 from meshtrace.cli.errors import CommandError
+from meshtrace.export.console import printable
 
 _OPTIONS = {
     "--service-name": ("OTEL_SERVICE_NAME", "NAME"),
@@ -20,6 +23,16 @@ _OPTIONS = {
     "--prometheus-port": ("MESHTRACE_PROMETHEUS_PORT", "PORT"),
     "--bundle": ("MESHTRACE_BUNDLE", "NAME"),
 }
+_PYTHON = re.compile(r"python|pypy|\.py\b", re.IGNORECASE)
+# Programs whose job is to start another.
+_LAUNCHER = re.compile(
+    r"(ba|da|z)?sh|uvx?|poetry|pipenv|pdm|hatch|pixi|conda|(micro)?mamba|make|just|env|nice|nohup|timeout"
+    r"|taskset|numactl|tini|dumb-init|uwsgi"
+)
+_NOT_PYTHON = (
+    "meshtrace run: {} is not a Python program, so its own model calls will not be traced. "
+    "For a client in another language, use `meshtrace proxy`."
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +48,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _may_run_python(program: str, command: list[str]) -> bool:
+    names = [Path(program).stem]
+    with contextlib.suppress(OSError), open(program, errors="replace") as file:
+        if (first := file.readline(256)).startswith("#!"):
+            names = [Path(word).name for word in first[2:].split() if not word.endswith("/env")]
+    is_wrapped = sys.platform == "win32"  # Each of its console scripts is a binary.
+    return is_wrapped or any(map(_LAUNCHER.fullmatch, names)) or any(map(_PYTHON.search, [*names, *command]))
+
+
 def run(arguments: argparse.Namespace) -> int:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
@@ -46,7 +68,9 @@ def run(arguments: argparse.Namespace) -> int:
             env=env
         ).journal:  # A wrong setting fails here, not inside the program.
             env["MESHTRACE_JOURNAL"] = str(journal)
-        if shutil.which(command[0]):
+        if program := shutil.which(command[0]):
+            if not _may_run_python(program, command):
+                print(_NOT_PYTHON.format(printable(command[0])), file=sys.stderr)
             first_ceiling.take(arguments)
         bootstrap = str(Path(__file__).with_name("bootstrap"))
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (bootstrap, env.get("PYTHONPATH"))))

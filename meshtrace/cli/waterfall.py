@@ -18,6 +18,7 @@ _NAME_COLUMNS = 26
 PHASE_STYLES = {
     "admission": "red",
     "engine_queue": "red",
+    "transport": "bright_cyan",
     "model_load": "magenta",
     "prefill": "yellow",
     "decode": "blue",

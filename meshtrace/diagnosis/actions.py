@@ -98,7 +98,16 @@ def _futile(account: Account) -> Iterator[Action]:
     }
     unknown_s = sum(entry.claims.seconds for entry in account.entries if entry.rule.cause.name == "unknown")
     most_s = sum(account.critical_ns[index] for index in bound) / NS_PER_S
-    if bound and not account.timeline.dropped_spans and max(most_s, unknown_s) < _FUTILE_SHARE * total_s:
+    # Where no call was answered, nothing shows how long the model would have taken.
+    answered = any(span.call and span.outcome == "accepted" for span in spans) or not any(
+        span.call for span in spans
+    )
+    if (
+        bound
+        and answered
+        and not account.timeline.dropped_spans
+        and max(most_s, unknown_s) < _FUTILE_SHARE * total_s
+    ):
         yield Action("faster_engine", "A faster model or GPU will not help", None, 0, most_s, "measured")
 
 
@@ -188,6 +197,8 @@ def _fewer_turns(account: Account) -> Iterator[Proposal]:
     by_call: dict[int, list[Stretch]] = {}
     for stretch in account.stretches:
         if stretch.call_index is not None and spans[stretch.call_index].generates:
+            if spans[stretch.call_index].outcome in ("error", "timeout"):  # An attempt is no turn.
+                continue
             by_call.setdefault(stretch.call_index, []).append(stretch)
     turns = [turn for turn in by_call.values() if any(one.critical_s for one in turn)]
     if len(turns) < _FEWEST_TURNS:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
+from urllib.parse import urlsplit
 
 from meshtrace import engines, units
 from meshtrace.diagnosis.readings.observe import NO_MODEL
@@ -99,6 +100,12 @@ class Stretch:
         while span.kind != "tool" and span.parent is not None:
             span = self.timeline.spans[span.parent]
         return span if span.kind == "tool" else self.span
+
+    @property
+    def server(self) -> str:
+        """The host and port of the call that this is, or is a stage of."""
+        span = self.timeline.spans[self.span.parent or 0] if self.is_stage else self.span
+        return urlsplit(span.call.endpoint).netloc or span.name if span.call else span.name
 
     def setting(self, name: Setting) -> str:
         """For the end of an action's text."""
@@ -291,7 +298,8 @@ class Stretch:
         call = self.call
         if call is None or self.call_index is None or not self.is_stage or self.span.unfinished:
             return 0
-        just_loaded = self.timeline.spans[self.call_index + 1].phase == "model_load"  # Its caches are cold.
+        earlier = self.timeline.spans[self.call_index : self.index]
+        just_loaded = any(span.phase == "model_load" for span in earlier)  # Its caches are cold.
         if just_loaded or call.sequences > 1 or (self.phase == "decode" and call.sampling_s):
             return 0
         if self.phase == "decode":

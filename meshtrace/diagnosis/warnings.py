@@ -73,6 +73,11 @@ WARNINGS: dict[str, WarningKind] = {
         "A GPU on the engine's host was under 10% busy, with free memory for the weights and 1 GB more.",
         lambda stretch: stretch.conditions.idle_gpu,
     ),
+    "model_calls_failed": WarningKind(
+        "a model call failed",
+        "A call ended in an error or a timeout, also where it was retried or the app caught the error.",
+        lambda stretch: stretch.span.call and stretch.span.outcome in ("error", "timeout"),
+    ),
     "slower_than_usual": WarningKind(
         "the model ran slower than it usually does here, and nothing disturbed it",
         "Decode or prefill took at least 1.5 times its baseline, which rests on five calls or more.",

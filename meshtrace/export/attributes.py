@@ -20,7 +20,9 @@ def of_request(assessment: Assessment, bundle: str | None) -> Attributes:
     attributes: Attributes = {
         names.OPERATION: names.INVOKE_AGENT,
         names.AGENT: timeline.root.name,
+        names.CONVERSATION: timeline.session,
         names.OUTCOME: timeline.root.outcome,
+        **_of_code(timeline.root),
         names.ERROR_TYPE: timeline.root.error_type,
         names.REJECT_REASON: timeline.reject_reason,
         names.BUNDLE: bundle,
@@ -53,14 +55,20 @@ def of_request(assessment: Assessment, bundle: str | None) -> Attributes:
 
 def of_span(span: Span) -> tuple[str, Attributes]:
     name = span.name
-    attributes: Attributes = {names.PHASE: span.phase, names.ERROR_TYPE: span.error_type}
+    attributes: Attributes = {names.PHASE: span.phase, names.ERROR_TYPE: span.error_type, **_of_code(span)}
     if span.outcome != "accepted":
         attributes[names.OUTCOME] = span.outcome
     if span.pauses:
         attributes[names.PAUSED] = span.paused_s
     if span.unfinished:
         attributes[names.UNFINISHED] = True
-    if span.kind == "tool":
+    if span.retried:
+        attributes[names.RETRIED] = True
+    if span.kind == "dependency":
+        host, _, port = span.name.rpartition(":")
+        if port.isdecimal():
+            attributes |= {names.SERVER_ADDRESS: host.strip("[]"), names.SERVER_PORT: int(port)}
+    elif span.kind == "tool":
         name = f"{names.EXECUTE_TOOL} {name}"
         attributes |= {names.OPERATION: names.EXECUTE_TOOL, names.TOOL: span.name}
     elif span.kind == "request":
@@ -70,6 +78,17 @@ def of_span(span: Span) -> tuple[str, Attributes]:
         if span.call.split != "none":  # Its stages have the phases.
             del attributes[names.PHASE]
     return name, _present(attributes)
+
+
+def _of_code(span: Span) -> Attributes:
+    if span.profile is None or not span.profile.functions:
+        return {}
+    function = span.profile.functions[0].function
+    return {
+        names.CODE_FUNCTION: function.name,
+        names.CODE_FILE: function.file,
+        names.CODE_LINE: function.line,
+    }
 
 
 def _of_call(call: ModelCall) -> Attributes:

@@ -103,7 +103,7 @@ class Traces(Sink):
                 parent = made.get(identity.parent_id) or trace.SpanContext(
                     report.trace_id, identity.parent_id, remote, _SAMPLED, report.trace_state
                 )
-            on_the_wire = span.call is not None and span.call.endpoint != IN_PROCESS
+            on_the_wire = span.call.endpoint != IN_PROCESS if span.call else span.kind == "dependency"
             preset.span_id = identity.span_id
             built = self._tracer.start_span(
                 name,

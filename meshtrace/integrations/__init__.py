@@ -3,7 +3,13 @@
 # The name in `instrument=`: each library module whose import sets it off, and our function that patches it.
 INTEGRATIONS: dict[str, dict[str, str]] = {
     "httpx": {"httpx": "httpx_tap:install", "httpx2": "httpx_tap:install"},
-    "http.client": {"http.client": "http_client_tap:install"},
+    "http.client": {
+        "http.client": "http_client_tap:install",
+        "urllib3.connection": "urllib3_tap:install_connections",
+        "urllib3.connectionpool": "urllib3_tap:install_pools",
+    },
+    "dns": {"socket": "dns_hook:install"},
+    "mcp": {"mcp.client.session": "mcp_hook:install"},
     "aiohttp": {"aiohttp": "aiohttp_tap:install"},
     "transformers": {
         "transformers.generation.utils": "transformers_hook:install_generate",
@@ -11,7 +17,11 @@ INTEGRATIONS: dict[str, dict[str, str]] = {
         "huggingface_hub.file_download": "hub_hook:install",
     },
     "llama_cpp": {"llama_cpp.llama": "llama_cpp_hook:install"},
-    "threads": {"threading": "threads:install_threads", "concurrent.futures.thread": "threads:install_pools"},
+    "threads": {
+        "threading": "threads:install_threads",
+        "concurrent.futures.thread": "threads:install_pools",
+        "anyio.to_thread": "threads:install_anyio",
+    },
     "multiprocessing": {"multiprocessing.pool": "process_pools:install"},
     "opentelemetry": {"opentelemetry.sdk.trace": "otel_spans:install"},
     "langchain": {

@@ -6,17 +6,26 @@ import weakref
 from typing import Any
 
 from meshtrace import faults
+from meshtrace.calls.way import LegName
 from meshtrace.integrations import wire
 from meshtrace.integrations.patches import Patches, argument
-from meshtrace.tracing.calls import WireCall
+from meshtrace.tracing.http_calls import HttpCall
 
 _CALL = "_meshtrace_call"
-_reading: dict[int, WireCall] = {}  # By the id of a reader, which has no room for an attribute.
+_reading: dict[int, HttpCall] = {}  # By the id of a reader, which has no room for an attribute.
+_LEGS: dict[str, LegName | None] = {
+    "send_connection_queued_start": "connection_pool",
+    "send_connection_queued_end": None,
+    "send_connection_create_start": "connect",
+    "send_dns_resolvehost_start": "dns",
+    "send_dns_resolvehost_end": "connect",
+}
 
 
 def install(aiohttp: Any, patches: Patches) -> None:
     patches.wrap(aiohttp.BaseConnector, "connect", _connect)
     patches.wrap(aiohttp.ClientRequest, "send", _send)
+    patches.wrap(aiohttp.ClientRequest, "write_bytes", _write)
     patches.wrap(aiohttp.ClientResponse, "start", _start)
     patches.wrap(aiohttp.ClientResponse, "close", _leave)
     patches.wrap(aiohttp.ClientResponse, "release", _leave)
@@ -26,24 +35,47 @@ def install(aiohttp: Any, patches: Patches) -> None:
 
 def _connect(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = _begin(argument(args, kwargs, 0, "req"))
-    return wrapped(*args, **kwargs) if call is None else _failing(call, wrapped(*args, **kwargs))
+    if call is None:
+        return wrapped(*args, **kwargs)
+    if isinstance(traces := kwargs.get("traces"), list):
+        kwargs = kwargs | {"traces": [*traces, _Steps(call)]}
+    return _failing(call, wrapped(*args, **kwargs))
 
 
 @faults.guarded
-def _begin(request: Any) -> WireCall | None:
-    if request.method != "POST":
+def _begin(request: Any) -> HttpCall | None:
+    if not wire.may_trace(request.method):
         return None
     url, body = request.url, getattr(request.body, "_value", request.body)
-    if not (wire.is_model_route(url.raw_path) or wire.asks_for_tokens(url.raw_path, body)):
-        return None
-    call = wire.start_call(url.scheme, url.host or "", url.port, url.raw_path)
+    call = wire.start_call(request.method, url.scheme, url.host or "", url.port, url.raw_path_qs, body)
     if call is not None:
-        call.sent(body)
+        call.resolved = True  # aiohttp says when it looks a name up.
         setattr(request, _CALL, call)
     return call
 
 
-async def _failing(call: WireCall, step: Any) -> Any:
+class _Steps:
+    """Stands beside the app's own traces, and hears what the connector tells them. TLS has no event."""
+
+    def __init__(self, call: HttpCall) -> None:
+        self._call = call
+
+    def __getattr__(self, event: str) -> Any:
+        async def note(*_: Any, **__: Any) -> None:
+            if event in _LEGS:
+                self._call.begin(_LEGS[event])
+
+        return note
+
+
+async def _write(wrapped: Any, request: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = await wrapped(*args, **kwargs)
+    if (call := getattr(request, _CALL, None)) is not None:
+        call.begin(None)
+    return result
+
+
+async def _failing(call: HttpCall, step: Any) -> Any:
     try:
         return await step
     except BaseException as error:
@@ -55,6 +87,9 @@ async def _send(wrapped: Any, request: Any, args: tuple[Any, ...], kwargs: dict[
     call = getattr(request, _CALL, None)
     if call is None:
         return await wrapped(*args, **kwargs)
+    call.begin("send")
+    if not request.body:
+        call.begin(None)
     response = await _failing(call, wrapped(*args, **kwargs))
     faults.guarded(setattr)(response, _CALL, call)
     return response
@@ -71,7 +106,7 @@ async def _start(wrapped: Any, response: Any, args: tuple[Any, ...], kwargs: dic
 
 
 @faults.guarded
-def _follow(call: WireCall, response: Any, decodes: bool) -> None:
+def _follow(call: HttpCall, response: Any, decodes: bool) -> None:
     encoding = "" if decodes else response.headers.get("content-encoding", "")
     call.responded(response.status, response.headers.get("content-type", ""), encoding)
     if response.content.at_eof():  # Every empty body shares one reader.
@@ -81,7 +116,7 @@ def _follow(call: WireCall, response: Any, decodes: bool) -> None:
     weakref.finalize(response, _forget, id(response.content), call).atexit = False
 
 
-def _forget(reader_id: int, call: WireCall) -> None:
+def _forget(reader_id: int, call: HttpCall) -> None:
     if _reading.get(reader_id) is call:
         _reading.pop(reader_id, None)
     call.close()
@@ -94,7 +129,7 @@ def _leave(wrapped: Any, response: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 @faults.guarded
-def _close(call: WireCall, reader: Any) -> None:
+def _close(call: HttpCall, reader: Any) -> None:
     if reader is not None and reader.exception() and not call.end_ns:
         call.asking()
     call.close(reader and reader.exception(), body_ended=bool(reader and reader.at_eof()))
@@ -105,7 +140,7 @@ def _wait(wrapped: Any, reader: Any, args: tuple[Any, ...], kwargs: dict[str, An
     return wrapped(*args, **kwargs) if call is None else _waiting(call, reader, wrapped(*args, **kwargs))
 
 
-async def _waiting(call: WireCall, reader: Any, wait: Any) -> None:
+async def _waiting(call: HttpCall, reader: Any, wait: Any) -> None:
     if not call.asked_ns:
         call.asking()
     await _failing(call, wait)

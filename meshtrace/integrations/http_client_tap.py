@@ -12,90 +12,139 @@ from meshtrace import faults
 from meshtrace.integrations import wire
 from meshtrace.integrations.patches import Patches, argument
 from meshtrace.protocols.body import RawMessage
-from meshtrace.tracing.calls import WireCall
+from meshtrace.tracing.http_calls import HttpCall
 
 _EXCHANGE = "_meshtrace_exchange"
-_OTHER_POST = "_meshtrace_post"  # The target of a POST that only its body can show to be a model call.
 
 
 class _Exchange:
-    """Lives on a connection from the request line until the response's headers."""
+    """Lives on a connection until the response's headers."""
 
-    def __init__(self, call: WireCall, head_sent: bool) -> None:
+    def __init__(self, call: HttpCall | None, *, has_body: bool = False, announced: bool = False) -> None:
         self.call = call
-        self.head_sent = head_sent
-        self.opening = False
+        self.has_body = has_body
+        self.announced = announced  # By urllib3, ahead of its request line.
+        self.other_post: str | None = (
+            None  # The target of one that only its body can show to be a model call.
+        )
+        self.head_sent = self.opening = self.securing = False
 
 
 def install(client: Any, patches: Patches) -> None:
     patches.wrap(client.HTTPConnection, "putrequest", _put_request)
+    patches.wrap(client.HTTPConnection, "connect", connect)
     patches.wrap(client.HTTPConnection, "send", _send)
     patches.wrap(client.HTTPConnection, "getresponse", _get_response)
     patches.wrap(client.HTTPConnection, "close", _close)
+    if hasattr(client, "HTTPSConnection"):
+        patches.wrap(client.HTTPSConnection, "connect", connect_securely)
+
+
+def start(
+    method: str, scheme: str, host: str, port: int | None, target: str, body: object
+) -> HttpCall | None:
+    if "://" in target.partition("?")[0] and not target.startswith("/"):  # As a proxy is asked.
+        url = urlsplit(target)
+        return wire.start_call(method, url.scheme, url.hostname or "", url.port, url.path, body)
+    return wire.start_call(method, scheme, host, port, target, body)
+
+
+@faults.guarded
+def hand_over(connection: Any, call: HttpCall, has_body: bool) -> None:
+    setattr(connection, _EXCHANGE, _Exchange(call, has_body=has_body, announced=True))
 
 
 def _put_request(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = wrapped(*args, **kwargs)
-    vars(connection).pop(_OTHER_POST, None)
-    method, target = argument(args, kwargs, 0, "method"), argument(args, kwargs, 1, "url") or ""
-    if method == "POST" and wire.is_model_route(target):
-        _start(connection, target)
-    elif method == "POST":
-        vars(connection)[_OTHER_POST] = target
+    method, exchange = argument(args, kwargs, 0, "method"), vars(connection).get(_EXCHANGE)
+    announced = exchange is not None and exchange.announced
+    if announced or wire.may_trace(method):
+        target = argument(args, kwargs, 1, "url") or ""
+        if not announced:
+            exchange = vars(connection)[_EXCHANGE] = _Exchange(_start(connection, method, target, None))
+        assert exchange
+        exchange.announced = False
+        if method == "POST" and not exchange.has_body and not wire.is_model_route(target):
+            exchange.other_post = target
     return result
 
 
 @faults.guarded
-def _start(connection: Any, target: str, head_sent: bool = False) -> None:
+def _start(connection: Any, method: str, target: str, body: object) -> HttpCall | None:
     scheme = "https" if connection.default_port == 443 else "http"
-    if not target.startswith("/"):  # Through a proxy, the request line holds the whole URL.
-        url = urlsplit(target)
-        call = wire.start_call(url.scheme, url.hostname or "", url.port, url.path)
-    elif tunnel_host := getattr(connection, "_tunnel_host", None):
-        call = wire.start_call(scheme, tunnel_host, connection._tunnel_port, target)
-    else:
-        call = wire.start_call(scheme, connection.host, connection.port, target)
-    if call is not None:
-        setattr(connection, _EXCHANGE, _Exchange(call, head_sent))
+    if tunnel_host := getattr(connection, "_tunnel_host", None):
+        return start(method, scheme, tunnel_host, connection._tunnel_port, target, body)
+    return start(method, scheme, connection.host, connection.port, target, body)
+
+
+def connect(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    exchange: _Exchange | None = getattr(connection, _EXCHANGE, None)
+    if exchange is None or exchange.call is None:
+        return wrapped(*args, **kwargs)
+    exchange.call.begin("connect")
+    result = _opening(connection, exchange, wrapped, args, kwargs)
+    exchange.call.begin("tls" if exchange.securing else "send")
+    return result
+
+
+def connect_securely(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    exchange: _Exchange | None = getattr(connection, _EXCHANGE, None)
+    if exchange is None or exchange.call is None:
+        return wrapped(*args, **kwargs)
+    exchange.securing = True
+    result = _opening(connection, exchange, wrapped, args, kwargs)
+    exchange.call.begin("send")
+    return result
+
+
+def _opening(
+    connection: Any, exchange: _Exchange, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """What is sent meanwhile is a tunnel's, and a close is the step's own."""
+    was_opening, exchange.opening = exchange.opening, True
+    try:
+        return step(*args, **kwargs)
+    except BaseException as error:
+        vars(connection).pop(_EXCHANGE, None)
+        if exchange.call is not None:
+            exchange.call.close(error)
+        raise
+    finally:
+        exchange.opening = was_opening
 
 
 def _send(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    target = getattr(connection, _OTHER_POST, None)
-    if target is not None and wire.asks_for_tokens(target, argument(args, kwargs, 0, "data")):
-        del vars(connection)[_OTHER_POST]
-        _start(connection, target, head_sent=True)
     exchange: _Exchange | None = getattr(connection, _EXCHANGE, None)
-    if exchange is None or exchange.opening:  # The first send may connect, and a tunnel sends while it does.
+    if exchange is None or exchange.opening:
         return wrapped(*args, **kwargs)
-    exchange.opening = True
-    try:
-        result = wrapped(*args, **kwargs)
-    except BaseException as error:
-        vars(connection).pop(_EXCHANGE, None)
-        exchange.call.close(error)
-        raise
-    finally:
-        exchange.opening = False
-    if exchange.head_sent:
-        exchange.call.sent(argument(args, kwargs, 0, "data"))
+    data = argument(args, kwargs, 0, "data")
+    if exchange.other_post is not None and wire.asks_for_tokens(exchange.other_post, data):
+        if exchange.call is not None:
+            exchange.call.discard()
+        exchange.call, exchange.other_post = _start(connection, "POST", exchange.other_post, data), None
+    elif exchange.call is not None and exchange.head_sent and not exchange.has_body:
+        exchange.call.sent(data)
     exchange.head_sent = True
-    return result
+    if exchange.call is not None:
+        exchange.call.begin("send")
+    return _opening(connection, exchange, wrapped, args, kwargs)
 
 
 def _close(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     exchange: _Exchange | None = getattr(connection, _EXCHANGE, None)
     if exchange is not None and not exchange.opening:
         vars(connection).pop(_EXCHANGE, None)
-        exchange.call.close()
+        if exchange.call is not None:
+            exchange.call.close()
     return wrapped(*args, **kwargs)
 
 
 def _get_response(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    vars(connection).pop(_OTHER_POST, None)
     exchange: _Exchange | None = vars(connection).pop(_EXCHANGE, None)
-    if exchange is None:
+    if exchange is None or exchange.call is None:
         return wrapped(*args, **kwargs)
     call, response_class = exchange.call, connection.response_class
+    call.begin(None)
     own_class = vars(connection).get("response_class")
 
     def tapped_response(*args: Any, **kwargs: Any) -> Any:
@@ -120,7 +169,7 @@ def _get_response(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: 
 
 
 @faults.guarded
-def _note_headers(call: WireCall, response: Any) -> None:
+def _note_headers(call: HttpCall, response: Any) -> None:
     content_type, encoding = (response.getheader(name, "") for name in ("content-type", "content-encoding"))
     call.responded(
         response.status, content_type, encoding, RawMessage(bool(response.chunked), response.length)
@@ -128,7 +177,7 @@ def _note_headers(call: WireCall, response: Any) -> None:
 
 
 @faults.guarded
-def _tap_socket(response: Any, call: WireCall) -> None:
+def _tap_socket(response: Any, call: HttpCall) -> None:
     raw = getattr(response.fp, "raw", None)
     if not hasattr(raw, "__dict__") or raw is None:  # A mock's socket.
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -12,9 +13,17 @@ from weakref import WeakSet
 import wrapt
 
 from meshtrace import faults, tracing
+from meshtrace.calls.way import LegName
 from meshtrace.integrations import wire
 from meshtrace.integrations.patches import Patches, argument
-from meshtrace.tracing.calls import WireCall
+from meshtrace.tracing.http_calls import HttpCall
+
+_LEGS: dict[str, LegName | None] = {
+    **dict.fromkeys(("connection.connect_tcp.started", "socks.connect_tcp.started"), "connect"),
+    **dict.fromkeys((f"{part}.start_tls.started" for part in ("connection", "proxy", "socks")), "tls"),
+    **dict.fromkeys((f"{http}.send_request_headers.started" for http in ("http11", "http2")), "send"),
+    **dict.fromkeys((f"{http}.receive_response_headers.started" for http in ("http11", "http2")), None),
+}
 
 
 def install(httpx: Any, patches: Patches) -> None:
@@ -23,39 +32,28 @@ def install(httpx: Any, patches: Patches) -> None:
     async_stream = type("TappedStream", (_AsyncStream, httpx.AsyncByteStream), {})
 
     @faults.guarded
-    def start(request: Any) -> WireCall | None:
-        if request.method != "POST":
+    def start(request: Any) -> HttpCall | None:
+        if not wire.may_trace(request.method):
             return None
-        url, path = request.url, request.url.raw_path.decode("latin-1")
+        url, target = request.url, request.url.raw_path.decode("latin-1")
         body = b"".join(request.stream) if isinstance(request.stream, httpx.ByteStream) else None
-        if not (wire.is_model_route(path) or wire.asks_for_tokens(path, body)):
-            return None
-        call = wire.start_call(url.scheme, url.host, url.port, path)
-        if call is not None:
-            call.sent(body)
-        return call
+        return wire.start_call(request.method, url.scheme, url.host, url.port, target, body)
 
-    def send(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = start(argument(args, kwargs, 0, "request"))
-        if call is None:
+    def send(wrapped: Any, transport: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        request = argument(args, kwargs, 0, "request")
+        if (call := start(request)) is None:
             return wrapped(*args, **kwargs)
-        try:
+        with _Steps(call, transport, request, _Steps.note):
             response = wrapped(*args, **kwargs)
-        except BaseException as error:
-            call.close(error)
-            raise
         _follow(call, response, sync_stream)
         return response
 
-    async def send_async(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = start(argument(args, kwargs, 0, "request"))
-        if call is None:
+    async def send_async(wrapped: Any, transport: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        request = argument(args, kwargs, 0, "request")
+        if (call := start(request)) is None:
             return await wrapped(*args, **kwargs)
-        try:
+        with _Steps(call, transport, request, _Steps.note_async):
             response = await wrapped(*args, **kwargs)
-        except BaseException as error:
-            call.close(error)
-            raise
         _follow(call, response, async_stream)
         return response
 
@@ -85,8 +83,39 @@ def install(httpx: Any, patches: Patches) -> None:
     patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", send_async)
 
 
+class _Steps:
+    """Hears httpcore's steps through its `trace` extension, which the request has only while it is sent."""
+
+    def __init__(self, call: HttpCall, transport: Any, request: Any, hook: Callable[..., Any]) -> None:
+        self._call = call
+        self._request = request
+        self._extensions = request.extensions
+        self._apps_hook = self._extensions.get("trace")
+        request.extensions = {**self._extensions, "trace": partial(hook, self)}
+        pool = getattr(transport, "_pool", None)
+        if len(getattr(pool, "_requests", ())) >= getattr(pool, "_max_connections", sys.maxsize):
+            call.begin("connection_pool")
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._request.extensions = self._extensions
+        if error is not None:
+            self._call.close(error)
+
+    def note(self, event: str, details: Any) -> Any:
+        if event in _LEGS:
+            self._call.begin(_LEGS[event])
+        return self._apps_hook and self._apps_hook(event, details)
+
+    async def note_async(self, event: str, details: Any) -> None:
+        if (apps_step := self.note(event, details)) is not None:
+            await apps_step
+
+
 @faults.guarded
-def _follow(call: WireCall, response: Any, stream_class: type) -> None:
+def _follow(call: HttpCall, response: Any, stream_class: type) -> None:
     status, content_type = response.status_code, response.headers.get("content-type", "")
     if hasattr(response, "_content"):  # The transport has read and decoded it, so its stream is never used.
         call.responded(status, content_type, "")
@@ -103,7 +132,7 @@ class _OwnSend:
     _untapped: ClassVar[WeakSet[type]] = WeakSet()  # The transports that reached none the last time.
 
     def __init__(
-        self, transport_class: type, start: Callable[[], WireCall | None], stream_class: type
+        self, transport_class: type, start: Callable[[], HttpCall | None], stream_class: type
     ) -> None:
         self.response: Any = None
         self._transport_class = transport_class
@@ -139,7 +168,7 @@ class _OwnSend:
 
 
 class _Stream:
-    def __init__(self, stream: Any, call: WireCall) -> None:
+    def __init__(self, stream: Any, call: HttpCall) -> None:
         self._stream = stream
         self._call = call
 

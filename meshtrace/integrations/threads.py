@@ -22,6 +22,26 @@ def install_pools(futures: Any, patches: Patches) -> None:
     patches.wrap(futures.ThreadPoolExecutor, "submit", _submit)
 
 
+def install_anyio(to_thread: Any, patches: Patches) -> None:
+    patches.wrap(to_thread, "run_sync", _run_sync)
+
+
+async def _run_sync(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """anyio carries the context itself, but the watcher must know which thread has the request."""
+    span = tracing.active and tracing.active.current()
+    if not span or not args:
+        return await wrapped(*args, **kwargs)
+
+    def shown(*arguments: Any) -> Any:
+        context.show(span)
+        try:
+            return args[0](*arguments)
+        finally:
+            context.show(None)
+
+    return await wrapped(shown, *args[1:], **kwargs)
+
+
 def _start(wrapped: Any, thread: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     span = tracing.active and tracing.active.current()
     if span and not getattr(_pool, "submitting", False):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from meshtrace import faults, tracing
 from meshtrace.protocols import routes
-from meshtrace.tracing.calls import WireCall
+from meshtrace.tracing.http_calls import HttpCall
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _LOOKED_AT_BYTES = 2048  # At each end of a body, where its options are. The prompt lies between them.
@@ -41,23 +41,34 @@ def asks_for_tokens(path: str, body: object) -> bool:
     return bool(("stream" in path.lower() or _STREAM.search(ends)) and _PROMPT.search(ends))
 
 
-def start_call(scheme: str, host: str, port: int | None, path: str) -> WireCall | None:
-    """The endpoint is built from these parts alone, so a URL's credentials and query never reach a record."""
+def may_trace(method: object) -> bool:
+    """Outside a request, only a model call is traced."""
+    return method == "POST" or bool(tracing.active and tracing.active.open_requests)
+
+
+def start_call(
+    method: str, scheme: str, host: str, port: int | None, target: str, body: object
+) -> HttpCall | None:
+    """A record is built from these parts alone, so a URL's credentials and query never reach one."""
     recorder = tracing.active
     if recorder is None:
         return None
-    if (outer := outer_tap.get()) is not None:
+    is_model_call = method == "POST" and (is_model_route(target) or asks_for_tokens(target, body))
+    if (outer := outer_tap.get()) is not None and is_model_call:
         outer.reached_a_tap = True
-        if outer.has_the_call:
-            return None
-    route, prefix = routes.match(path.partition("?")[0])
-    host = f"[{host}]" if ":" in host else host
-    return recorder.start_wire_call(
-        route, f"{scheme}://{host}:{port or _DEFAULT_PORTS.get(scheme, 80)}{prefix}"
-    )
+    if outer is not None and outer.has_the_call:
+        return None
+    server = f"{f'[{host}]' if ':' in host else host}:{port or _DEFAULT_PORTS.get(scheme, 80)}"
+    if not is_model_call:
+        return recorder.start_service_call(method, host, server, target)
+    route, prefix = routes.match(target.partition("?")[0])
+    call = recorder.start_wire_call(route, host, f"{scheme}://{server}{prefix}")
+    if call is not None:
+        call.sent(body)
+    return call
 
 
-def backdate(call: WireCall, start_ns: int) -> None:
+def backdate(call: HttpCall, start_ns: int) -> None:
     """For a call that was known to be ours to record only once its response had begun."""
     request = call.request
     if request.implicit:

@@ -9,6 +9,7 @@ import re
 from collections import deque
 
 from meshtrace.json_fields import Json, parse
+from meshtrace.protocols import tool_calls
 from meshtrace.protocols.body import LARGEST_FRAME_BYTES, TooLargeError
 from meshtrace.protocols.reply import Reply
 from meshtrace.protocols.routes import Route
@@ -30,6 +31,8 @@ _FIGURES = re.compile(
     rb'(?:finish_reason|stop_reason|status)":\s*"|(?:usage|timings|metrics)":\s*\{|(?:done|stop)":\s*true'
 )
 _REPEAT = re.compile(rb'\.(?:done|completed|incomplete)"')  # These events repeat text that has been sent.
+_NAME = re.compile(rb'"name":\s*"')
+_MOST_TOOLS = 16
 _ERROR = re.compile(rb'\{\s*"(?:error":\s*["{]|object":\s*"error"|type":\s*"error")')
 
 
@@ -56,6 +59,7 @@ class Frames:
         self.last_token_ns: int | None = None
         self.token_frames = 0
         self.reasoning_frames = 0  # Those before the first text.
+        self.tools: set[str] = set()  # That the reply asks for.
 
     @property
     def streamed(self) -> bool:
@@ -71,8 +75,10 @@ class Frames:
             self._grow(self._partial, lines[0])
             lines[0] = bytes(self._partial)
             self._partial.clear()
-        if len(lines) > _FEW_LINES and self.first_text_ns is not None and b"error" not in data + lines[0]:
-            lines = self._count_all_but_the_last(lines)
+        if len(lines) > _FEW_LINES and self.first_text_ns is not None:
+            whole = data + lines[0]
+            if b"error" not in whole and not _NAME.search(whole):
+                lines = self._count_all_but_the_last(lines)
         for line in lines:
             if line:
                 self._take_line(line, at_ns)
@@ -85,6 +91,7 @@ class Frames:
             self._take_line(bytes(self._partial), self._last_ns)
         if self._document is not None:
             self._tail.append((bytes(self._document), self._last_ns))
+            self._note_tools(self._tail[-1][0])
 
         reply, closing = Reply(size_bytes=self._pulled.size_bytes), []
         if self.count > _KEPT_FRAMES and self._opening:
@@ -134,6 +141,7 @@ class Frames:
         if self.count == 1 and b'"message_start"' in payload:
             self._opening = payload
         self._tail.append((payload, at_ns))
+        self._note_tools(payload)
         if _ERROR.match(payload):
             self._failed = True
         elif self._route.operation == PULL:  # Its largest layer is long gone by the last frames.
@@ -149,6 +157,10 @@ class Frames:
             if self.first_token_ns is None:
                 self.first_token_ns = at_ns
                 self.first_token_is_tool_call = not self.first_text_ns and bool(_TOOL_CALL.search(payload))
+
+    def _note_tools(self, payload: bytes) -> None:
+        if _NAME.search(payload) and len(self.tools) < _MOST_TOOLS:
+            self.tools.update(tool_calls.asked_for(parse(payload) or {}))
 
     @staticmethod
     def _grow(buffer: bytearray, data: bytes) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshtrace.json_fields import Json, child, children, count, name, parse
-from meshtrace.protocols import ollama
+from meshtrace.protocols import ollama, tool_calls
 from meshtrace.protocols.routes import Route
 
 _SHORTEST_COMPARED_CHARS = 256
@@ -28,6 +28,8 @@ class RequestBody:
     words: int | None = None  # Without the tools and the calls to them, whose form is the template's choice.
     chars: int = 0
     pieces: tuple[tuple[int, int], ...] = ()  # The prompt's sentences, in order: (hash, length).
+    tools: frozenset[str] = frozenset()
+    carries_a_tool_result: bool = False
 
 
 def read_request_body(route: Route, body: bytes | None) -> RequestBody:
@@ -52,6 +54,8 @@ def read_request_body(route: Route, body: bytes | None) -> RequestBody:
         words=sum(len(part.split()) for part in parts if isinstance(part, str)),
         chars=len(text),
         pieces=tuple(_pieces(text)) if len(text) >= _SHORTEST_COMPARED_CHARS else (),
+        tools=tool_calls.offered(asked),
+        carries_a_tool_result=tool_calls.carries_a_result(asked),
     )
 
 

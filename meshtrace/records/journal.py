@@ -11,11 +11,21 @@ from datetime import datetime, timezone
 from typing import Any, get_args
 from urllib.parse import urlsplit
 
-from meshtrace.json_fields import Json, children
+from meshtrace.json_fields import Json, child, children, count
 from meshtrace.records.codec import DecodeError, decode, encode
 from meshtrace.records.conditions import Conditions, CpuConditions, GpuConditions, ModelKey, ModelRun
 from meshtrace.records.model import KvLayers, ModelFacts
-from meshtrace.records.timeline import IN_PROCESS, PHASES, ModelCall, Outcome, Phase, Span, Timeline
+from meshtrace.records.timeline import (
+    EMBEDDINGS,
+    IN_PROCESS,
+    PHASES,
+    PULL,
+    ModelCall,
+    Outcome,
+    Phase,
+    Span,
+    Timeline,
+)
 from meshtrace.records.verdict import Action, Assessment, Diagnosis, Domain, Part, Usage
 from meshtrace.units import NS_PER_S, to_ns
 
@@ -61,7 +71,21 @@ class Header:
     first_useful_s: float | None = None
     phases_s: Mapping[Phase, float] = field(default_factory=dict)
     diagnosis: Verdict | None = None
+    session: str | None = None
+    connection: str | None = None
     has_duration: bool = True  # Other programs log a failure without one.
+
+
+@dataclass(slots=True)
+class Tokens:
+    """Of a request's calls that generate."""
+
+    calls: int = 0
+    counted_calls: int = 0  # Those whose engine gave the counts.
+    input: int = 0
+    cached: int = 0
+    output: int = 0
+    longest_prompt: int = 0  # Estimated, where it was not counted.
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +210,21 @@ class Line:
     def tool_names(self) -> set[str]:
         """As far as its spans can be read, and at a fraction of the cost of `entry`."""
         return {str(one.get("name")) for one in children(self._stored, "spans") if one.get("kind") == "tool"}
+
+    def tokens(self) -> Tokens:
+        """As cheap as `tool_names`."""
+        tokens = Tokens()
+        for span in children(self._stored, "spans"):
+            if "call" in span and (call := child(span, "call")).get("operation") not in (EMBEDDINGS, PULL):
+                given = count(call, "input_tokens")
+                tokens.calls += 1
+                tokens.counted_calls += given is not None
+                tokens.input += given or 0
+                tokens.cached += count(call, "cached_tokens") or 0
+                tokens.output += count(call, "output_tokens") or 0
+                prompt = given or count(call, "estimated_input_tokens") or 0
+                tokens.longest_prompt = max(tokens.longest_prompt, prompt)
+        return tokens
 
     def entry(self) -> Entry:
         """Where the line has no spans, its phases stand for them, one after another."""

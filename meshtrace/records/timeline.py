@@ -11,6 +11,7 @@ from meshtrace.units import NS_PER_S
 Phase = Literal[
     "admission",
     "prompt_prep",
+    "transport",
     "model_load",
     "engine_queue",
     "prefill",
@@ -21,12 +22,13 @@ Phase = Literal[
     "other",
 ]
 Outcome = Literal["accepted", "rejected", "error", "timeout", "cancelled"]
-SpanKind = Literal["request", "marker", "tool", "model_call", "stage", "download"]
+SpanKind = Literal["request", "marker", "tool", "model_call", "stage", "download", "dependency"]
 Split = Literal["engine", "arrival", "estimated", "markers", "none"]
 Interval = tuple[int, int]
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
 WAITING_PHASES: tuple[Phase, ...] = ("admission", "engine_queue")
+APP_PHASES: tuple[Phase, ...] = ("prompt_prep", "assembly", "other")
 IN_PROCESS = "process"  # The endpoint of an engine that runs inside the app.
 EMBEDDINGS = "embeddings"  # The two operations that generate nothing.
 PULL = "pull"
@@ -93,6 +95,7 @@ class ModelCall:
     sharing: Sharing | None = None
     estimated_input_tokens: int | None = None  # From the prompt's length, where the engine gave no count.
     preemptions: int | None = None  # Of this call, by the engine's own count.
+    engine_busy_in_pool_wait: bool = False  # This process's calls at the engine held the connections.
     streamed: bool = False  # The app asked for a stream, even if the engine held its tokens back.
 
     @property
@@ -103,6 +106,43 @@ class ModelCall:
     @property
     def key(self) -> tuple[str, str]:
         return self.endpoint, self.model
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """A place in the app's code."""
+
+    name: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.file}:{self.line})"
+
+
+@dataclass(frozen=True, slots=True)
+class FunctionTime:
+    function: Function
+    running_s: float = 0
+    waiting_s: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """What a span's thread was seen to do, once the request had spent long in the app's code."""
+
+    functions: tuple[FunctionTime, ...] = ()
+    waiting_s: float = 0  # Asleep, or blocked on something that no span covers.
+    gil_s: float = 0
+    gc_s: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Blocked:
+    """Another task held the event loop, and the request went on only once it let go."""
+
+    share: float  # Of the span's own time.
+    function: Function | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +164,9 @@ class Span:
     call: ModelCall | None = None
     unlisted_pauses_ns: int = 0  # A stored span may have only the sum of its pauses.
     cpu_ns: int | None = None  # The CPU time that the process used in it, outside its children.
+    retried: bool = False  # One of several attempts that failed, or the back-off after one.
+    profile: Profile | None = None
+    blocked: Blocked | None = None
 
     @property
     def duration_s(self) -> float:
@@ -148,6 +191,8 @@ class Timeline:
     reject_reason: str | None = None
     dropped_spans: int = 0
     ahead_ns: Mapping[Phase, int] = field(default_factory=dict)  # Work of those it waited behind.
+    session: str | None = None
+    connection: str | None = None  # Shared by the turns of one WebSocket.
 
     @property
     def root(self) -> Span:

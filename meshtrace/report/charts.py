@@ -137,7 +137,12 @@ def waterfall(assessment: Assessment) -> Chart:
     spans, diagnosis = assessment.timeline.spans, assessment.diagnosis
     root, total_s = spans[0], spans[0].duration_s or 1
     split = {span.parent for span in spans if span.kind == "stage"}
-    # A model call is drawn as its stages, and what is too short to see is left out.
+    split = {
+        at
+        for at in split
+        if at is not None and 10 * assessment.critical_ns[at] < spans[at].end_ns - spans[at].start_ns
+    }
+    # A call is drawn as its stages where they fill it, and what is too short to see is left out.
     visible = [at for at in range(1, len(spans)) if at not in split and spans[at].duration_s >= total_s / 500]
     longest = sorted(visible, key=lambda at: -spans[at].duration_s)[:_MOST_ROWS]
     rows = [

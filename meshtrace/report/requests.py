@@ -15,6 +15,7 @@ from typing import get_args
 from meshtrace.records.journal import Header, Line, known_phase, unix_time
 from meshtrace.records.timeline import PHASES, Outcome
 from meshtrace.records.verdict import Part
+from meshtrace.report.conversations import Conversations
 from meshtrace.report.levers import Levers
 from meshtrace.report.selection import Selection
 
@@ -23,6 +24,7 @@ MOST_AGENTS = 100
 OTHER_AGENTS = "_other"
 _PHASE_COLUMNS: dict[str, int] = {phase: column for column, phase in enumerate(PHASES)}
 _MOST_KINDS = 255  # Of verdicts, of parts, and of readings.
+_LISTED = 5  # The slowest requests.
 _SAMPLED = 2000  # Whole requests kept at random, among all the agents.
 _DOMAIN_FIGURES = (
     *(f"{domain}_{figure}" for domain in ("hbm", "dram") for figure in ("bandwidth", "ceiling")),
@@ -57,6 +59,8 @@ class Requests:
         self.bundles: set[str] = set()
         self.figures: dict[tuple[str, str, str], list[float]] = {}  # Each one's count, sum and peak.
         self.slowest: Line | None = None
+        self.slowest_few: list[tuple[float, int, Header]] = []  # A heap.
+        self.conversations = Conversations()
         self.has_phases = False
         self._phases_s = array("f")
         self._sample: list[tuple[float, str]] = []
@@ -90,6 +94,9 @@ class Requests:
             self.untimed[request.outcome] += 1
             return
         self._add_verdict(request)
+        self.conversations.add(len(self), request, line.tokens())
+        keep = heapq.heappush if len(self.slowest_few) < _LISTED else heapq.heappushpop
+        keep(self.slowest_few, (request.duration_s, -len(self), request))
         self.durations_s.append(request.duration_s)
         self.first_useful_s.append(math.nan if request.first_useful_s is None else request.first_useful_s)
         self.started_at.append(unix_time(request.started_at))

@@ -10,6 +10,7 @@ from datetime import datetime, timezone
 from itertools import compress, groupby
 from typing import Any
 
+from meshtrace.records.journal import Header, unix_time
 from meshtrace.records.timeline import PHASES
 from meshtrace.report.percentiles import spread
 from meshtrace.report.requests import OUTCOMES, Requests
@@ -59,8 +60,22 @@ def summarise(requests: Requests) -> dict[str, Any]:
         "typical": verdicts[0] if verdicts else None,
         "slowest_5_percent": next(iter(_verdicts(requests, slowest)), None),
         "warnings": dict(requests.warnings.most_common()),
+        "tokens": requests.conversations.tokens(),
+        "turns": requests.conversations.turns(requests.started_at, durations_s),
+        "slowest": [_listed(request) for *_, request in sorted(requests.slowest_few, reverse=True)],
         "domains": list(_domains(requests)),
         **requests.levers.summary(total, total_s),
+    }
+
+
+def _listed(request: Header) -> dict[str, Any]:
+    verdict = request.diagnosis
+    return {
+        "trace_id": request.trace_id,
+        "started_at": _stamp(next(iter(_known([unix_time(request.started_at)])), None)),
+        "duration_s": request.duration_s,
+        "outcome": request.outcome,
+        "verdict": verdict and {"phase": verdict.phase, "domain": verdict.domain, "cause": verdict.cause},
     }
 
 

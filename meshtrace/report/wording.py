@@ -60,6 +60,33 @@ def warning(name: str) -> str:
     return WARNINGS[name].text if name in WARNINGS else name
 
 
+def tokens(agent: dict[str, Any]) -> str:
+    """Nothing where no engine counted any."""
+    found = agent["tokens"]
+    if not found or not found["counted_calls"]:
+        return ""
+    cached = (
+        f" ({percent(found['cached'] / found['input'])} cached)" if found["cached"] and found["input"] else ""
+    )
+    calls = units.plural(found["counted_calls"], "model call")
+    uncounted = found["calls"] - found["counted_calls"]
+    rest = f" The engine gave no counts for {uncounted:,} more." if uncounted else ""
+    return f"Tokens: {found['input']:,} in{cached} and {found['output']:,} out, in {calls}.{rest}"
+
+
+def turn(row: dict[str, Any]) -> str:
+    first, last = row["first_turn"], row["last_turn"]
+    return str(first) if first == last else f"{first} to {last}"
+
+
+def prompt_size(row: dict[str, Any]) -> str:
+    return "not known" if row["p50_prompt_tokens"] is None else f"{row['p50_prompt_tokens']:,}"
+
+
+def traced(agent: dict[str, Any]) -> list[dict[str, Any]]:
+    return [one for one in agent["slowest"] if one["trace_id"]]
+
+
 def parts_of(agent: dict[str, Any], phase: str) -> list[dict[str, Any]]:
     return [part for part in agent["breakdown"] if part["phase"] == phase and part["share"] >= _LEAST_SHARE]
 

@@ -18,6 +18,7 @@ from meshtrace.calls.history import CallHistory
 from meshtrace.calls.sharing import BYTES_PER_TOKEN, Peer, sharing
 from meshtrace.discovery.service import Discovery
 from meshtrace.records.timeline import EMBEDDINGS, PULL
+from meshtrace.runtime.app_time import blocks_during
 from meshtrace.runtime.baseline_store import BaselineStore
 from meshtrace.tracing.calls import Traffic, WireCall
 from meshtrace.tracing.spans import LiveRequest
@@ -43,7 +44,7 @@ class CallAnalyser:
                 self._analyse(call)
         for call in calls:
             if (analysed := call.analysed) and analysed.call.operation not in (EMBEDDINGS, PULL):
-                own = analysed.as_peer(call.start_ns, call.end_ns, call.body_bytes)
+                own = analysed.as_peer(call.arrived_ns, call.end_ns, call.body_bytes)
                 if found := sharing(own, self._others(own, call.traffic)):
                     call.analysed = replace(analysed, call=replace(analysed.call, sharing=found))
 
@@ -52,21 +53,22 @@ class CallAnalyser:
         analysed = call.analysed = analyse(exchange, self._history, self._surroundings(call))
         if analysed and analysed.call.operation not in (EMBEDDINGS, PULL) and not analysed.error_type:
             peers = self._peers.setdefault(call.traffic, deque(maxlen=_REMEMBERED_PEERS))
-            peers.append(analysed.as_peer(call.start_ns, call.end_ns, call.body_bytes))
+            peers.append(analysed.as_peer(call.arrived_ns, call.end_ns, call.body_bytes))
 
     def _surroundings(self, call: WireCall) -> Surroundings:
-        discovery, place = self._discovery, (call.endpoint, call.start_ns, call.end_ns)
+        discovery, place = self._discovery, (call.endpoint, call.arrived_ns, call.end_ns)
         if call.route.operation in (EMBEDDINGS, PULL):
             return Surroundings(discovery.engine_at(*place))
-        others = self._others(Peer(call.start_ns, call.end_ns, 0), call.traffic)
+        others = self._others(Peer(call.arrived_ns, call.end_ns, 0), call.traffic)
         return Surroundings(
             discovery.engine_at(*place),
             discovery.loads_around(*place),
             discovery.samples(*place),
             discovery.newest_child_ns(*place),
-            overlapped=bool(call.callers_ahead) or any(peer.end_ns > call.start_ns for peer in others),
+            overlapped=bool(call.callers_ahead) or any(peer.end_ns > call.arrived_ns for peer in others),
             facts=partial(discovery.known_facts, call.endpoint),
             baseline=partial(self._baselines.latest, call.endpoint),
+            loop_blocks=blocks_during(call),
         )
 
     def _others(self, own: Peer, traffic: Traffic) -> Iterator[Peer]:
@@ -80,11 +82,11 @@ class CallAnalyser:
         now_ns = monotonic_ns()
         just_ended = (call for ended in traffic.ended.copy() if (call := ended()))
         for call in islice((*traffic.in_flight.copy().values(), *just_ended), _MOST_PEERS):
-            if call.start_ns < own.end_ns and not call.taken:
+            if call.arrived_ns < own.end_ns and not call.taken:
                 end_ns, tokens = call.end_ns or now_ns, call.body_bytes // BYTES_PER_TOKEN
                 first_ns = None if call.end_ns else call.first_token_ns()
-                stages = ((call.start_ns, first_ns), (first_ns, end_ns)) if first_ns else (None, None)
-                yield Peer(call.start_ns, end_ns, tokens, *stages)
+                stages = ((call.arrived_ns, first_ns), (first_ns, end_ns)) if first_ns else (None, None)
+                yield Peer(call.arrived_ns, end_ns, tokens, *stages)
 
 
 def _take_ended(traffic: Traffic) -> Iterator[WireCall]:

@@ -17,6 +17,7 @@ from meshtrace.export.sink import Sink, Subscriber
 from meshtrace.export.traces import Traces
 from meshtrace.hardware import calibration, gpu
 from meshtrace.runtime.baseline_store import BaselineStore
+from meshtrace.runtime.watcher import Watcher
 from meshtrace.runtime.worker import Worker
 from meshtrace.settings import Settings
 from meshtrace.tracing.recorder import Recorder
@@ -50,6 +51,8 @@ class Services:
         _import_for_the_threads(settings)
         discovery.start()
         self._worker.thread.start()
+        self._watcher = Watcher(recorder)
+        self._watcher.thread.start()
 
     def flush(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
@@ -62,6 +65,7 @@ class Services:
         return all(results)
 
     def close(self) -> None:
+        self._watcher.stop()
         self._worker.stop()
         self._discovery.stop()
         faults.guarded(self._baselines.save)()

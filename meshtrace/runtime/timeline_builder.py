@@ -4,26 +4,39 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter, itemgetter
 
 from meshtrace import faults, gil, limits
 from meshtrace.calls.exchange import AnalysedCall
 from meshtrace.calls.layout import Layout
+from meshtrace.calls.way import Leg
 from meshtrace.records.model import ModelFacts
-from meshtrace.records.timeline import EMBEDDINGS, PULL, Interval, ModelCall, Phase, Span, Timeline
+from meshtrace.records.timeline import (
+    APP_PHASES,
+    EMBEDDINGS,
+    PULL,
+    Interval,
+    ModelCall,
+    Phase,
+    Span,
+    Timeline,
+)
 from meshtrace.records.verdict import SpanIdentity
+from meshtrace.runtime import app_time
 from meshtrace.runtime.foreign_spans import ForeignSpans
+from meshtrace.runtime.gaps import Gaps
 from meshtrace.runtime.request_history import RequestHistory
 from meshtrace.tracing import context
 from meshtrace.tracing.calls import LiveCall, LocalCall, WireCall
+from meshtrace.tracing.http_calls import HttpCall
 from meshtrace.tracing.identifiers import Identifiers
 from meshtrace.tracing.spans import LiveRequest, LiveSpan
 from meshtrace.units import NS_PER_S
 
+_Stage = tuple[str, Phase, int, int]
 _END = attrgetter("end_ns")
-_APP_PHASES = ("prompt_prep", "assembly", "other")
 _AGENT_PHASES = ("tool", "prefill", "decode", "model_unsplit")
 
 
@@ -47,7 +60,10 @@ class _Builder:
         self._foreign = ForeignSpans(
             request, [live for live in request.spans if live.start_ns <= request.end_ns]
         )
-        self._lives = self._foreign.lives
+        self._parents = self._foreign.parents
+        self._gaps = Gaps(self._foreign.lives, self._parents)
+        self._lives = self._gaps.lives
+        self._placed: dict[int, LiveSpan] = {}  # By a span's index.
         self._id_was_given_out = request.trace_context is not None  # Then others' spans need it as a parent.
         self._spans: list[Span] = []
         self._identities: list[SpanIdentity] = []
@@ -57,7 +73,7 @@ class _Builder:
         self._first_ends_ns: dict[tuple[str, int | None], int] = {}  # Of tool calls that were alike.
         for live in sorted((one for one in self._lives if one.fingerprint is not None), key=_END):
             self._first_ends_ns.setdefault((live.name, live.fingerprint), live.end_ns)
-        self._own_cpu_ns = _own_cpu_ns(request, self._lives)
+        self._own_cpu_ns = _own_cpu_ns(request, self._lives, self._parents)
         self._split_by_children = {
             id(live.parent)
             for live in self._lives
@@ -74,6 +90,7 @@ class _Builder:
         if request.dropped_spans:
             faults.drop("span_limit", request.dropped_spans)
 
+        self._spans = app_time.with_blocks(self._spans, self._placed)
         root, text_ns = self._spans[0], request.first_text_ns
         if request.implicit:
             call = self._spans[1]
@@ -88,6 +105,8 @@ class _Builder:
             first_useful_ns=useful_ns and min(useful_ns, root.end_ns),
             reject_reason=request.reject_reason and _encodable(request.reject_reason),
             dropped_spans=request.dropped_spans,
+            session=request.session and _encodable(request.session),
+            connection=request.connection,
         )
         if ahead_ns := self._history.work_ahead_of(timeline):
             timeline = replace(timeline, ahead_ns=ahead_ns)
@@ -103,7 +122,7 @@ class _Builder:
         return worked or self._id_was_given_out
 
     def _add(self, live: LiveSpan) -> None:
-        above = self._foreign.parents.get(id(live), live.parent)
+        above = self._parents.get(id(live), live.parent)
         parent = None if above is None else self._indexes.get(id(above), 0)
         # A function that is both the app's tool and a framework's is one call.
         repeats = above is not None and above.automatic and (above.kind, above.name) == (live.kind, live.name)
@@ -118,27 +137,48 @@ class _Builder:
             parent=parent,
             outcome="cancelled" if unfinished else live.outcome,
             error_type=live.error_type,
-            unfinished=unfinished and (not isinstance(live, WireCall) or live.unfinished),
+            unfinished=unfinished and (not isinstance(live, HttpCall) or live.unfinished),
             repeated=live.start_ns >= self._first_ends_ns.get((live.name, live.fingerprint), math.inf),
             size_bytes=live.size_bytes,
-            cpu_ns=self._own_cpu_ns.get(id(live)) if live.phase in _APP_PHASES else None,
+            retried=live.retried,
         )
+        if live.phase in APP_PHASES and live.kind != "dependency":
+            span = self._with_own_code(live, span)
         analysed = None
         if isinstance(live, WireCall):
             analysed = live.analysed
-            if analysed is None:
+            if (
+                analysed is None and not self._request.implicit
+            ):  # Another service, on a path like an engine's.
+                span = replace(span, name=live.server, kind="dependency")
+            elif analysed is None:
                 return
         elif isinstance(live, LocalCall):
             analysed = _analyse_local(live, end_ns, marked=id(live) in self._split_by_children)
         if pauses := _pauses(live, span):
             span = replace(span, pauses=pauses)
 
-        self._indexes[id(live)] = len(self._spans)
+        if span.kind == "dependency":
+            span = replace(span, phase="admission" if live.retried else self._spans[parent or 0].phase)
+
+        index = self._indexes[id(live)] = len(self._spans)
+        self._placed[index] = live
         self._identities.append(self._identity(live, parent, failed=bool(analysed and analysed.error_type)))
         if analysed is None:
             self._spans.append(span)
+            # The rest of the way to a service is part of that service's time.
+            legs = live.legs if isinstance(live, HttpCall) else ()
+            self._add_stages(index, _stages_of(leg for leg in legs if leg.name == "connection_pool"))
         else:
             self._add_call(live, span, analysed)
+
+    def _with_own_code(self, live: LiveSpan, span: Span) -> Span:
+        cpu_ns, profile = self._own_cpu_ns.get(id(live)), None
+        if live.slices:
+            profile = app_time.profile(live.slices, [(gap.start_ns, gap.end_ns) for gap in self._gaps.found])
+        return replace(
+            span, cpu_ns=cpu_ns and round(cpu_ns * app_time.share_of_the_loop(live)), profile=profile
+        )
 
     def _identity(self, live: LiveSpan, parent: int | None, failed: bool) -> SpanIdentity:
         request = self._request
@@ -182,26 +222,40 @@ class _Builder:
                 span,
                 name=_encodable(f"{call.operation} {call.model}"),
                 kind="download" if call.operation == PULL else "model_call",
-                phase=self._own_phase(live, analysed),
+                phase=self._own_phase(span, analysed),
                 outcome="cancelled" if span.unfinished else analysed.outcome,
                 error_type=analysed.error_type,
                 size_bytes=analysed.size_bytes,
                 call=call,
             )
         )
-        for phase, start_ns, end_ns in analysed.layout.stages:
+        legs = (leg for leg in analysed.legs if not span.retried or leg.name == "connection_pool")
+        self._add_stages(
+            index, [*_stages_of(legs), *((stage[0], *stage) for stage in analysed.layout.stages)]
+        )
+
+    def _add_stages(self, index: int, stages: Iterable[_Stage]) -> None:
+        span = self._spans[index]
+        for name, phase, start_ns, end_ns in stages:
+            start_ns, end_ns = min(start_ns, span.end_ns), min(end_ns, span.end_ns)
             pauses = _within(span.pauses, start_ns, end_ns)
-            self._spans.append(Span(phase, "stage", phase, start_ns, end_ns, index, pauses, span.unfinished))
+            self._spans.append(Span(name, "stage", phase, start_ns, end_ns, index, pauses, span.unfinished))
             span_id = self._identifiers.new_span_id()
             self._identities.append(SpanIdentity(span_id, self._identities[index].span_id))
 
-    def _own_phase(self, live: LiveSpan, analysed: AnalysedCall) -> Phase:
+    def _own_phase(self, span: Span, analysed: AnalysedCall) -> Phase:
         """The phase of whatever the call's stages leave."""
+        if span.retried:
+            return "admission"
         if analysed.call.operation == PULL:
             return "model_load"
-        if analysed.call.operation == EMBEDDINGS and live.parent and not self._request.implicit:
-            return live.parent.phase  # Retrieval belongs to the work around it.
+        if analysed.call.operation == EMBEDDINGS:
+            return self._spans[span.parent or 0].phase  # Retrieval belongs to the work around it.
         return "model_unsplit" if analysed.layout.split == "none" else "other"
+
+
+def _stages_of(legs: Iterable[Leg]) -> list[_Stage]:
+    return [(leg.name, leg.phase, leg.start_ns, leg.end_ns) for leg in legs]
 
 
 def _analyse_local(live: LocalCall, end_ns: int, marked: bool) -> AnalysedCall:
@@ -231,13 +285,15 @@ def _analyse_local(live: LocalCall, end_ns: int, marked: bool) -> AnalysedCall:
     return AnalysedCall(call, layout, live.outcome, live.error_type)
 
 
-def _own_cpu_ns(request: LiveRequest, lives: Sequence[LiveSpan]) -> dict[int, int]:
+def _own_cpu_ns(
+    request: LiveRequest, lives: Sequence[LiveSpan], parents: Mapping[int, LiveSpan]
+) -> dict[int, int]:
     """By a span's id: the process's CPU time while it ran, less that of its children."""
     own_ns = {id(one): one.end_cpu_ns - one.start_cpu_ns for one in (request, *lives) if one.end_cpu_ns}
     for live in lives:
-        if live.end_cpu_ns and id(live.parent) in own_ns:
+        if live.end_cpu_ns and (above := id(parents.get(id(live), live.parent))) in own_ns:
             consumer_ns = sum(end_ns - start_ns for start_ns, end_ns in live.pauses or ())
-            own_ns[id(live.parent)] -= max(live.end_cpu_ns - live.start_cpu_ns - consumer_ns, 0)
+            own_ns[above] -= max(live.end_cpu_ns - live.start_cpu_ns - consumer_ns, 0)
     return {key: max(spent_ns, 0) for key, spent_ns in own_ns.items()}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from meshtrace import faults, gil, limits
 from meshtrace.diagnosis import conclude
 from meshtrace.diagnosis.account import Account
+from meshtrace.diagnosis.queues import without_unproven_queues
 from meshtrace.diagnosis.readings.observe import observe
 from meshtrace.diagnosis.usage import usage
 from meshtrace.discovery.service import Discovery
@@ -112,6 +113,7 @@ class Worker:
     ) -> Assessment:
         readings = self._discovery.readings(timeline)
         runs = observe(timeline, readings, self._discovery.facts(timeline, declared))
+        timeline = without_unproven_queues(timeline, runs)
         account = Account(
             timeline, self._baselines.added_to(runs, timeline), critical_times_ns(timeline.spans)
         )

@@ -14,11 +14,13 @@ from meshtrace import faults, limits
 from meshtrace.calls.exchange import AnalysedCall, Exchange
 from meshtrace.calls.response import Response
 from meshtrace.calls.rhythm import RhythmTracker
+from meshtrace.calls.way import LegName
 from meshtrace.protocols.body import RawMessage
 from meshtrace.protocols.frames import holds_a_token
 from meshtrace.protocols.routes import Route
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import EMBEDDINGS, PULL, Rhythm
+from meshtrace.tracing.http_calls import HttpCall
 from meshtrace.tracing.spans import LiveSpan
 
 # A reply waits unparsed for the worker up to this size. Beyond it, the reader's thread digests it.
@@ -88,51 +90,53 @@ class LocalCall(LiveCall):
             self.token()
 
 
-class WireCall(LiveCall):
-    """A tap tells it of the request, the headers and each read. It never touches the connection."""
+class WireCall(HttpCall, LiveCall):
+    """A model call on the wire."""
 
     request_body: bytes | None = None
-    status: int | None = None
     response: Response | None = None
-    body_ended = False
-    unfinished = False
     taken = False  # The worker has had its exchange.
     analysed: AnalysedCall | None = None
     body_bytes = 0
 
     def __init__(
-        self, route: Route, endpoint: str, traffic: Traffic, parent: LiveSpan, outer: Context
+        self, route: Route, host: str, endpoint: str, traffic: Traffic, parent: LiveSpan, outer: Context
     ) -> None:
-        super().__init__("model_call", "model_unsplit", route.operation, parent, outer)
+        super().__init__("model_call", "model_unsplit", route.operation, host, parent, outer)
         self.route = route
         self.endpoint = endpoint
+        self.server = endpoint.split("/", 3)[2]
         self.traffic = traffic
-        self.callers_ahead = len(traffic.in_flight)
-        self.asked_ns = self.start_ns  # When the present read began; 0 between reads.
         # Each read's start, end and data. Flat: a tuple for each would set off the app's garbage collector.
         self._reads: list[Any] = []
         self._unread_bytes = 0
         self._digested_ns = 0
         self._digesting = threading.Lock()
-        self.request.open_calls[id(self)] = self
-        if route.operation not in (EMBEDDINGS, PULL):
-            traffic.in_flight[id(self)] = self
+        self._arrive(self.start_ns)
+        self._callers_at_start = self.callers_ahead
+
+    def _arrive(self, at_ns: int) -> None:
+        self.arrived_ns, self.callers_ahead = at_ns, len(self.traffic.in_flight)
+        if self.route.operation not in (EMBEDDINGS, PULL):
+            self.traffic.in_flight[id(self)] = self
+
+    def _on_leg(self, leg: LegName) -> None:
+        """A call that has no connection yet is ahead of nobody at the engine."""
+        if leg != "send":
+            self.traffic.in_flight.pop(id(self), None)
+        elif id(self) not in self.traffic.in_flight:
+            self._arrive(monotonic_ns())
 
     @faults.guarded
     def sent(self, data: object) -> None:
-        so_far = self.request_body or b""
-        if isinstance(data, bytes | bytearray) and len(so_far) + len(data) <= limits.REQUEST_BODY_BYTES:
-            self.request_body = so_far + data
-            self.body_bytes = len(self.request_body)
+        if isinstance(data, bytes | bytearray):
+            self.body_bytes += len(data)
+            fits = self.body_bytes <= limits.REQUEST_BODY_BYTES
+            self.request_body = (self.request_body or b"") + data if fits else None
 
     def responded(self, status: int, content_type: str, encoding: str, raw: RawMessage | None = None) -> None:
-        """`raw` is for a tap that sees the socket's own bytes."""
-        self.status = status
         self.response = Response(self.route, status, content_type, encoding, raw)
-        self.received(b"")
-
-    def asking(self) -> None:
-        self.asked_ns = monotonic_ns()
+        super().responded(status, content_type, encoding, raw)
 
     def received(self, data: bytes) -> None:
         try:
@@ -146,26 +150,13 @@ class WireCall(LiveCall):
         except Exception:
             faults.contain("reading a reply")
 
-    @faults.guarded
-    def close(self, error: BaseException | None = None, *, body_ended: bool = False) -> None:
-        if not self.end_ns:
-            self.body_ended = body_ended
-            # A reader that is closed between reads did not fail: the app has left it.
-            self.finish(error if self.asked_ns else None)
-
-    def finish(self, error: BaseException | None = None, end_ns: int = 0) -> None:
-        if self.request.open_calls.pop(id(self), None) is None:
-            return
-        if self.asked_ns:
-            self.unfinished = bool(self.request.end_ns)
-            self.received(b"")
-        # The call ends with its last read, however much later the stream is closed or collected.
-        end_ns = self._reads[-2] if self._reads else self._digested_ns
+    def _end_of_reading(self) -> int:
+        end_ns: int = self._reads[-2] if self._reads else self._digested_ns
         if self.traffic.in_flight.pop(id(self), None):
             self.traffic.ended.append(weakref.ref(self))
             self.traffic.ends_ns.append(end_ns)
         self.request.held_bytes += self._unread_bytes + len(self.request_body or b"")
-        super().finish(error, end_ns)
+        return end_ns
 
     def first_token_ns(self) -> int | None:
         """For the worker, while the call is still in flight."""
@@ -192,7 +183,10 @@ class WireCall(LiveCall):
             self.outcome,
             self.error_type,
             self.callers_ahead,
-            [end_ns for end_ns in self.traffic.ends_ns.copy() if self.start_ns < end_ns < self.end_ns],
+            [end_ns for end_ns in self.traffic.ends_ns.copy() if self.arrived_ns < end_ns < self.end_ns],
+            self.legs,
+            self.body_bytes,
+            self._callers_at_start,
         )
 
     def _digest(self) -> None:

@@ -19,28 +19,43 @@ from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context as Context
-from opentelemetry.context import attach as attach
+from opentelemetry.context import attach as _attach
 from opentelemetry.context import create_key
 from opentelemetry.context import get_current as get_current
 
-from meshtrace.tracing import foreign
+from meshtrace.tracing import foreign, loops
 from meshtrace.tracing.spans import EMPTY_CONTEXT, Hold, LiveSpan
 
 EMPTY = EMPTY_CONTEXT
 OUR_KEY = create_key("meshtrace-span")
+TURNS_KEY = create_key("meshtrace-turns")  # A WebSocket, whose `current` is the request of its turn.
 (SPAN_KEY,) = trace.set_span_in_context(trace.INVALID_SPAN, EMPTY)
 _GENERATOR_FLAGS = CO_GENERATOR | CO_ASYNC_GENERATOR
 _CONTEXTLIB = vars(contextlib)
 
 
 _held: dict[int, list[LiveSpan]] = {}
+by_thread: dict[int, LiveSpan] = {}  # A thread's context cannot be read from outside it.
+
+
+def attach(context: Context) -> None:
+    _attach(context)
+    show(context.get(OUR_KEY))
+
+
+def show(span: Any) -> None:
+    """Tells the watcher what this thread is working on."""
+    if span is None:
+        by_thread.pop(threading.get_ident(), None)
+    else:
+        by_thread[threading.get_ident()] = span
 
 
 def locate() -> tuple[Context, LiveSpan | None]:
     """The context to come back to, and the innermost span that is really running here."""
     current = get_current()
     span: Any = current.get(OUR_KEY)
-    if not _held and (span is None or not (span.end_ns or span.request.end_ns)):
+    if not _held and span is not None and not (span.end_ns or span.request.end_ns):
         return current, span
 
     running = _held_on_stack()
@@ -52,6 +67,8 @@ def locate() -> tuple[Context, LiveSpan | None]:
             span = span.parent
     if running and not descends(span, running[0]):
         span = running[0]
+    if span is None and (turns := current.get(TURNS_KEY)) is not None:
+        span = getattr(turns, "current")  # noqa: B009
     return current, span
 
 
@@ -104,7 +121,8 @@ def let_go(span: LiveSpan) -> None:
 
 def forget() -> None:
     """In a forked child. The request that forked it is the parent's."""
-    _held.clear()
+    for known in (_held, by_thread, loops.by_thread):
+        known.clear()
     current = get_current()
     span: Any = current.get(OUR_KEY)
     if span is not None:
@@ -152,9 +170,4 @@ def descends(span: LiveSpan | None, ancestor: LiveSpan) -> bool:
 
 
 def _home() -> tuple[int, int]:
-    asyncio = sys.modules.get("asyncio")
-    try:
-        task = asyncio.current_task() if asyncio else None
-    except (RuntimeError, AttributeError):  # No loop is running, or asyncio is only half imported.
-        task = None
-    return threading.get_ident(), id(task)
+    return threading.get_ident(), id(loops.running_task())

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from time import monotonic_ns
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-Role = Literal["agent", "tool", "model"]
+Role = Literal["agent", "tool", "model", "service"]
 
 NOTE = "_meshtrace_note"  # The attribute of an SDK span that holds our note of it.
 _OPERATION = "gen_ai.operation.name"
@@ -33,6 +35,8 @@ _ROLES: dict[str, dict[str, Role]] = {
     "traceloop.span.kind": {"workflow": "agent", "agent": "agent", "tool": "tool"},
     "llm.request.type": dict.fromkeys(("chat", "completion", "embedding"), "model"),
 }
+_DATABASE = ("db.system.name", "db.system")
+_CLIENTS = (*_DATABASE, "rpc.system", "rpc.system.name", "http.request.method", "http.method")
 _NAMES = {
     "tool": ("gen_ai.tool.name", "tool.name", "traceloop.entity.name"),
     "agent": ("gen_ai.agent.name", "agent.name", "traceloop.entity.name"),
@@ -49,6 +53,21 @@ def name_of(attributes: Mapping[str, Any], span_name: str) -> str:
     return str(next(filter(None, named), span_name))
 
 
+def service_of(attributes: Mapping[str, Any]) -> str:
+    """Its host and port. Never the span's name, which may hold a path or a statement."""
+
+    def first(*keys: str) -> Any:
+        return next(filter(None, map(attributes.get, keys)), None)
+
+    host, port = first("server.address", "net.peer.name"), first("server.port", "net.peer.port")
+    with suppress(ValueError):
+        url = urlsplit(str(first("url.full", "http.url") or ""))
+        host, port = host or url.hostname, port or url.port or {"http": 80, "https": 443}.get(url.scheme)
+    if not host or "/" in str(host):  # A file, or a Unix socket.
+        return str(first(*_DATABASE, "rpc.system", "rpc.system.name") or "a service")
+    return f"{host}:{port}" if port else str(host)
+
+
 def generates(attributes: Mapping[str, Any]) -> bool:
     return not any("embedding" in str(attributes.get(key)).lower() for key in _ROLES)
 
@@ -62,6 +81,7 @@ class ForeignSpan:
     def __init__(self, span: Any, parent: ForeignSpan | None) -> None:
         self.context: trace.SpanContext = span.get_span_context()
         self.parent = parent
+        self._is_client = span.kind is trace.SpanKind.CLIENT
         self.start_ns = monotonic_ns()
         self._span = weakref.ref(span)  # The span holds this note.
         self.refresh(span)
@@ -78,11 +98,15 @@ class ForeignSpan:
 
     @property
     def role(self) -> Role | None:
-        return role_of(self._attributes)
+        attributes = self._attributes
+        role = role_of(attributes)
+        return role or ("service" if self._is_client and any(key in attributes for key in _CLIENTS) else None)
 
     @property
     def name(self) -> str:
-        return name_of(self._attributes, self._name)
+        return (
+            service_of(self._attributes) if self.role == "service" else name_of(self._attributes, self._name)
+        )
 
     @property
     def generates(self) -> bool:

@@ -142,7 +142,46 @@ def _no_handle(_: object) -> None:
     return None
 
 
-request = Marker("request", "other", RequestHandle, "One user-visible task: the unit of a verdict.")
+class _RequestScope(Scope[RequestHandle]):
+    __slots__ = ("_session",)
+
+    def __init__(self, name: str | None, session: str) -> None:
+        super().__init__("request", "other", name, RequestHandle)
+        self._session = session
+
+    def _starter(self, name: str) -> Callable[[Recorder], LiveSpan | None]:
+        start = super()._starter(name)
+        return lambda recorder: self._join(start(recorder))
+
+    def _start(self, recorder: Recorder, frame: FrameType) -> LiveSpan | None:
+        return self._join(super()._start(recorder, frame))
+
+    def _join(self, span: LiveSpan | None) -> LiveSpan | None:
+        if span is not None:
+            span.request.session = span.request.session or self._session
+        return span
+
+
+class _RequestMarker(Marker[RequestHandle]):
+    @overload
+    def __call__(self, name: str | None = None, session: object = None) -> Scope[RequestHandle]: ...
+    @overload
+    def __call__(self, name: F, session: object = None) -> F: ...
+    def __call__(self, name: Any = None, session: object = None) -> Any:
+        if session is None:
+            return super().__call__(name)
+        conversation = str(session)[: limits.NAME_CHARS]
+        if name is None or isinstance(name, str):
+            return _RequestScope(name and str.__str__(name), conversation)
+        return _RequestScope(None, conversation)(name)
+
+
+request = _RequestMarker(
+    "request",
+    "other",
+    RequestHandle,
+    "One user-visible task: the unit of a verdict. `session` is the id of its conversation, and is recorded.",
+)
 tool = Marker("tool", "tool", _no_handle, "A tool that the agent calls.")
 admission = Marker("marker", "admission", _no_handle, "Waiting to be let in.")
 prompt_prep = Marker("marker", "prompt_prep", _no_handle, "Retrieval and building the prompt.")

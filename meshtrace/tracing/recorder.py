@@ -17,10 +17,11 @@ from opentelemetry import trace
 from meshtrace import faults, limits
 from meshtrace.protocols.routes import Route
 from meshtrace.records.model import ModelFacts
-from meshtrace.records.timeline import IN_PROCESS, Outcome, Phase, SpanKind
+from meshtrace.records.timeline import APP_PHASES, IN_PROCESS, Outcome, Phase, SpanKind
 from meshtrace.records.verdict import Diagnosis
 from meshtrace.tracing import context, foreign
 from meshtrace.tracing.calls import LocalCall, Traffic, WireCall
+from meshtrace.tracing.http_calls import ServiceCall
 from meshtrace.tracing.identifiers import Identifiers
 from meshtrace.tracing.spans import LiveRequest, LiveSpan
 from meshtrace.units import NS_PER_S
@@ -141,11 +142,24 @@ class Recorder:
         context.enter(call, frame)
         return call
 
-    def start_wire_call(self, route: Route, endpoint: str) -> WireCall | None:
+    def start_wire_call(self, route: Route, host: str, endpoint: str) -> WireCall | None:
         outer, parent = self._parent_for_call(route.operation)
         if parent is None:
             return None
-        call = WireCall(route, endpoint, self._traffic_at(endpoint), parent, outer)
+        call = WireCall(route, host, endpoint, self._traffic_at(endpoint), parent, outer)
+        call.request.spans.append(call)
+        return call
+
+    def start_service_call(self, method: str, host: str, server: str, target: str) -> ServiceCall | None:
+        outer, parent = context.locate()
+        parent = parent or self.request_around(foreign.current_in(outer))
+        # In a download or in an engine's own work, the marker has said what the time is.
+        if parent is None or (parent.phase not in APP_PHASES and parent.phase != "tool"):
+            return None
+        if len(parent.request.spans) >= limits.SPANS_PER_REQUEST:
+            parent.request.dropped_spans += 1
+            return None
+        call = ServiceCall(method, host, server, target, parent, outer)
         call.request.spans.append(call)
         return call
 
@@ -231,6 +245,10 @@ class Recorder:
             if not self.open_requests and not self._finished and not self.wanted.is_set():
                 self._stirred.wait(timeout_s)
 
+    def wait_until_stirred(self) -> None:
+        """For the watcher: returns at once, unless the worker is dozing."""
+        self._stirred.wait()
+
     def oldest_unassessed(self) -> list[LiveRequest]:
         try:
             return [next(iter(self.open_requests.values()))]
@@ -276,7 +294,8 @@ class Recorder:
         """A flood of health checks must not fill the queue, nor be counted as its overflow."""
         if not (request.served and request.tentative):
             return False
-        if request.foreign or any(span.phase != "admission" for span in tuple(request.spans)):
+        own = (span for span in tuple(request.spans) if span.kind != "dependency")
+        if request.foreign or any(span.phase != "admission" for span in own):
             if request.routed and len(self._working_routes) < limits.MODELS:
                 self._working_routes.add(request.name)
             return False

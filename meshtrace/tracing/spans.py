@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from time import monotonic_ns, process_time_ns, time_ns
 from types import CodeType
@@ -13,6 +14,7 @@ from opentelemetry.context import Context
 from meshtrace import faults, limits
 from meshtrace.records.timeline import Interval, Outcome, Phase, SpanKind
 from meshtrace.records.verdict import Diagnosis
+from meshtrace.tracing import loops
 from meshtrace.tracing.foreign import ForeignSpan
 from meshtrace.tracing.outcomes import outcome_of
 
@@ -53,6 +55,10 @@ class LiveSpan:
     size_bytes: int | None = None
     span_id = 0
     automatic = False  # Made by an integration, not by a marker of the app's.
+    retried = False
+    task: loops.TaskRef | None = None
+    loop: loops.LoopLog | None = None
+    slices: list[Any] | None = None  # What the watcher saw of its thread.
     attributes: dict[str, Any] | None = None
     events: list[tuple[str, Mapping[str, Any] | None, int]] | None = None
 
@@ -63,6 +69,8 @@ class LiveSpan:
         self.parent: LiveSpan | None = parent
         self.request: LiveRequest = parent.request
         self.outer = outer  # The context to go back to.
+        if (task := loops.running_task()) is not None:
+            self.task, self.loop = weakref.ref(task), loops.log_of(task)
         self.start_cpu_ns = process_time_ns()
         self.start_ns = monotonic_ns()
 
@@ -139,6 +147,9 @@ class LiveRequest(LiveSpan):
     reject_reason: str | None = None
     dropped_spans = 0
     held_bytes = 0
+    session: str | None = None
+    connection: str | None = None
+    in_app_code_ns = 0  # As far as the watcher has seen.
     implicit = False  # Made for a model call that was outside any request.
     tentative = False  # Left out unless it turns out to call a model or a tool.
     quiet = False  # Never OpenTelemetry's current span. It joins the trace in which its children run.

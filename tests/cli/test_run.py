@@ -53,3 +53,15 @@ def test_the_app_s_own_init_wins(tmp_path):
 def test_bad_input_is_named(arguments, status, cause):
     done = run(*arguments)
     assert done.returncode == status and cause in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("first_line", "warns"),
+    [("#!/usr/bin/env perl", True), ("#!/bin/sh", False), (f"#!{sys.executable}", False)],
+)
+def test_a_program_in_another_language_still_runs_and_is_pointed_to_the_proxy(tmp_path, first_line, warns):
+    program = tmp_path / "agent"
+    program.write_text(f"{first_line}\n")
+    program.chmod(0o755)
+    done = run("--", program)
+    assert (done.returncode, "meshtrace proxy" in done.stderr) == (0, warns)

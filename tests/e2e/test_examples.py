@@ -102,3 +102,35 @@ def test_the_fastapi_service(ollama, tmp_path):
     entries = read_journal(tmp_path / "j")
     assert [(entry["name"], len(calls(entry))) for entry in entries] == [("/ask/{topic}", 1)] * 2
     assert entries[1]["first_useful_s"] < entries[1]["duration_s"] / 2
+
+
+def test_the_rag_service_with_no_marker_leaves_little_time_unnamed(tmp_path):
+    port, store_port = free_port(), free_port()
+    store = f"127.0.0.1:{store_port}"
+    command = ["meshtrace", "run", "--console", "--journal", tmp_path / "j", "--"]
+    command += ["uvicorn", "examples.rag_service:app", "--port", port]
+    with (
+        real_engines.llama_server_with_tools() as chat,
+        real_engines.llama_server("--embeddings", "--pooling", "mean") as embedder,
+        serving(["python", "examples/vector_store.py", store_port], f"http://{store}", cwd=ROOT),
+    ):
+        env = {"ENGINE_URL": f"{chat.url}/v1", "EMBEDDING_URL": f"{embedder.url}/v1"}
+        env |= {"MODEL": "smol", "STORE_URL": f"http://{store}"}
+        with serving(command, f"http://127.0.0.1:{port}/docs", env, cwd=ROOT) as process:
+            for topic in ("retirement", "a+house", "school"):
+                http(f"http://127.0.0.1:{port}/ask?question=How+much+should+I+save+for+{topic}")
+            process.terminate()
+            process.wait()
+    entries = read_journal(tmp_path / "j")
+    assert len(entries) == 3
+    for entry in entries[1:]:
+        assert [name for name, _ in tree(entry)] == [
+            "embeddings all-minilm",
+            *[store] * 3,
+            "chat smol",
+            "interest_rate",
+            "chat smol",
+        ]
+        parts = entry["diagnosis"]["breakdown"]
+        unnamed = (one for one in parts if one["phase"] == "other" and one["cause"] != "slow_dependency")
+        assert sum(one["seconds"] for one in unnamed) < 0.1 * entry["duration_s"]

@@ -3,12 +3,16 @@
 The engine is canned: a model that is small enough for these tests does not call tools reliably.
 """
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import mcp
 import pytest
+from mcp.server import MCPServer
 
+import meshtrace
 from tests.support.canned_engine import Answer, recorded
 from tests.support.otlp_sink import OtlpSink, attributes
 from tests.support.real_engines import free_port, http, serving
@@ -214,3 +218,18 @@ def test_four_gunicorn_workers_add_up(engine, preload):
     counts = [point.as_int for point in sink.points("meshtrace.requests")]
     assert sum(counts) == 100 and len(counts) > 4  # Some workers were replaced on the way.
     assert len(sink.points("meshtrace.memory.limit")) == 1
+
+
+def test_the_mcp_sdk_s_call_tool_is_a_tool(traced):
+    server = MCPServer("rates")
+
+    @server.tool()
+    async def look_up(key: str) -> str:
+        return key
+
+    async def main():
+        async with mcp.Client(server) as client, meshtrace.request("answer"):
+            await client.call_tool("look_up", {"key": "rate"})
+
+    asyncio.run(main())
+    assert [span["name"] for span in traced.one()["spans"] if span["kind"] == "tool"] == ["look_up"]

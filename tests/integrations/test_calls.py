@@ -245,7 +245,7 @@ def test_an_embedding_belongs_to_the_phase_around_it(engine, traced, path):
     with meshtrace.request(), meshtrace.prompt_prep():
         http(engine.url + path, {"model": "mini", "input": "text"})
     entry = traced.one()
-    assert entry["phases_s"].keys() == {"prompt_prep", "other"}
+    assert entry["phases_s"].keys() - {"transport"} == {"prompt_prep", "other"}
     assert calls(entry)[0]["call"].items() >= {"operation": "embeddings", "input_tokens": 4}.items()
 
 

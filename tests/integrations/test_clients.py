@@ -73,7 +73,10 @@ def test_a_bad_reply_reaches_the_app_unchanged_and_is_unsplit(engine, tmp_path, 
     traced = Traced(tmp_path / "journal")
     assert result_of(name, engine.url) == untraced
     entry = traced.one()
-    assert (entry["outcome"], entry["phases_s"].keys() - {"other"}) == ("error", {"model_unsplit"})
+    assert (entry["outcome"], entry["phases_s"].keys() - {"other", "transport"}) == (
+        "error",
+        {"model_unsplit"},
+    )
 
 
 @pytest.mark.parametrize("name", EVERY_TAP)

@@ -168,6 +168,11 @@ def llama_server(*arguments, kind="Q8_0", file=None, host="127.0.0.1", launcher=
         yield Server(f"http://{host}:{port}", process)
 
 
+def llama_server_with_tools(*arguments):
+    """The test model's own template has no tools. Held to their grammar, it can still call one."""
+    return llama_server("--chat-template-file", Path(__file__).with_name("tools.jinja"), *arguments)
+
+
 @contextlib.contextmanager
 def vllm(*arguments, host="127.0.0.1", launcher=(), **variables):
     """With only the flags that a small CPU host needs. It takes most of a minute to start."""

@@ -9,6 +9,61 @@ groups:
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Run that function in a thread or a process, or use an async client in it.
+      runbook_url: docs/runbook.md#meshtraceeventloopblocked
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: another task holds the event loop'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22event_loop_blocked%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceEventLoopBlocked
+    uid: meshtrace-event-loop-blocked
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Send long prompts to a server of their own, or evaluate them in smaller pieces.
       runbook_url: docs/runbook.md#meshtraceprefillinterference
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: calls stand still while other calls'' prompts are evaluated'
@@ -404,6 +459,181 @@ groups:
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Fix what the attempts fail with. A 429 or a 503 means that a server or a gateway is at its limit.
+      runbook_url: docs/runbook.md#meshtraceretries
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: calls fail, and are tried again'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22retries%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="retries"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="retries"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="retries"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="retries"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="retries"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="retries"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceRetries
+    uid: meshtrace-retries
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: 'Raise the pool''s limit, or close streams that are left open. A pool that limits the load on the engine on purpose is a queue: then add capacity.'
+      runbook_url: docs/runbook.md#meshtraceconnectionpool
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: calls wait for a connection in the client''s own pool'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22connection_pool%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceConnectionPool
+    uid: meshtrace-connection-pool
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Speed up or cache that service, or make independent calls at once.
+      runbook_url: docs/runbook.md#meshtraceslowdependency
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a call to another service, or to an embedding model, is slow'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22slow_dependency%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) > 0)
+        instant: true
+        range: false
+        refId: D
+      refId: D
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3 && $D > 0.01
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceSlowDependency
+    uid: meshtrace-slow-dependency
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Make the weights fit in GPU memory.
       runbook_url: docs/runbook.md#meshtraceweightsnotresident
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the weights cross PCIe for every token'
@@ -676,6 +906,61 @@ groups:
     noDataState: OK
     title: MeshtraceReloads
     uid: meshtrace-reloads
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
+      lever: Keep connections open, fix the name or the route, or move the app nearer to the engine.
+      runbook_url: docs/runbook.md#meshtraceslowlink
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the way to the engine is slow'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22slow_link%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m])) / on (service_name, agent) group_left () (sum by (service_name, agent) ((last_over_time(meshtrace_bottleneck_requests_total[10m]) unless last_over_time(meshtrace_bottleneck_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total[10m])) > 0)
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 1 && $B >= 5 && $C > 0.3
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceSlowLink
+    uid: meshtrace-slow-link
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.

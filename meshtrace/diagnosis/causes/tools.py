@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 
 from meshtrace import units
 from meshtrace.diagnosis.rule import Alert, Cause, Claim, Claims, Finding, Proposal, Rule, Turn
 from meshtrace.diagnosis.stretch import Stretch
 from meshtrace.performance.estimate import Estimate
+from meshtrace.records.timeline import Span
 from meshtrace.records.verdict import Evidence
 
 
@@ -61,7 +62,8 @@ class SlowTool(_ToolRule):
     cause = Cause(
         "slow_tool",
         "a tool is slow",
-        "The tool's own time on the critical path, without the model calls inside it.",
+        "The tool's own time on the critical path, without the model calls inside it. With no marker, it is "
+        "the time between a reply that asks for the tool and the call that carries its result.",
         "Speed up or cache that tool, or run its calls at once.",
         "#2f9e44",
         "real engines",
@@ -76,7 +78,7 @@ class SlowTool(_ToolRule):
     def explain(self, claims: Claims) -> Finding:
         return Finding(
             f"{claims.main.tool.name} took {units.seconds(claims.seconds)} "
-            f"in {units.plural(_calls(claims), 'call')}",
+            f"in {units.plural(_calls(claims), 'call')}{_mostly_waiting_for(claims)}",
             [
                 Evidence("tool_time", claims.seconds, "s", "measured"),
                 Evidence("tool_calls", _calls(claims), "{call}", "measured"),
@@ -86,21 +88,40 @@ class SlowTool(_ToolRule):
     def propose(self, claims: Claims) -> Iterator[Proposal]:
         name = claims.main.tool.name
         yield claims.removal(f"faster_tool:{name}", f"Make {name} twice as fast", fraction=0.5)
-        if hidden := list(_all_but_the_longest_of_each_turn(claims)):
+        if savings := at_once(claims, lambda stretch: stretch.tool):
             text = f"Run the calls of {name} at once, if they are independent"
-            savings = {claim.stretch.index: Estimate(1, 0.5, 1) for claim in hidden}
             yield Proposal(f"parallel_tool:{name}", text, savings, "modelled")
 
 
-def _all_but_the_longest_of_each_turn(claims: Claims) -> Iterator[Claim]:
-    """A call that follows a model call was asked for by it, and so cannot run beside an earlier one."""
-    replies_ns = sorted(span.end_ns for span in claims.main.timeline.spans if span.generates)
-    turns: dict[int, list[Claim]] = defaultdict(list)
+def _mostly_waiting_for(claims: Claims) -> str:
+    services: Counter[str] = Counter()
     for claim in claims:
-        if claim.stretch.span.kind == "tool" and claim.seconds:
-            turns[bisect_left(replies_ns, claim.stretch.span.start_ns + 1)].append(claim)
+        if claim.stretch.span.kind == "dependency":
+            services[claim.stretch.server] += claim.seconds  # type: ignore[assignment]
+    found = [name for name, spent_s in services.most_common(1) if 2 * spent_s > claims.seconds]
+    return f", mostly waiting for {found[0]}" if found else ""
+
+
+def at_once(claims: Claims, call_of: Callable[[Stretch], Span]) -> dict[int, Estimate]:
+    """What would go if each turn's calls ran beside its longest.
+
+    A call that follows a model call was asked for by it, and so cannot run beside an earlier one.
+    """
+    replies_ns = sorted(span.end_ns for span in claims.main.timeline.spans if span.generates)
+    turns: dict[int, dict[int, list[Claim]]] = defaultdict(lambda: defaultdict(list))
+    for claim in claims:
+        call = call_of(claim.stretch)
+        turns[bisect_left(replies_ns, call.start_ns + 1)][id(call)].append(claim)
+    savings: dict[int, Estimate] = {}
     for turn in turns.values():
-        yield from sorted(turn, key=lambda claim: claim.stretch.duration_s)[:-1]
+        calls = sorted(turn.values(), key=lambda parts: call_of(parts[0].stretch).duration_s)
+        for parts in calls[:-1]:
+            # One that ran beside another has little of its time on the critical path.
+            if 2 * sum(part.seconds for part in parts) > call_of(parts[0].stretch).duration_s:
+                savings |= {
+                    part.stretch.index: Estimate(*(part.share * one for one in (1, 0.5, 1))) for part in parts
+                }
+    return savings
 
 
 RULES = (RedundantCalls(), SlowTool())

@@ -55,9 +55,7 @@ class UnexplainedStalls(Rule):
         if claims.main.conditions.load.running is None and claims.main.engine.load_series:
             yield Proposal("get_evidence", f"{_DOCTOR}: its metrics would show other processes' calls")
         else:
-            yield Proposal(
-                "get_evidence", "Look for a pause in the engine's log, or for a blocked event loop"
-            )
+            yield Proposal("get_evidence", "Look for a pause in the engine's log")
 
 
 class Rest(Rule):
@@ -102,8 +100,7 @@ def _gap(claims: Claims) -> _Gap:
         return _unsplit(stretch)
     if stretch.phase == "engine_queue":
         return _Gap(
-            "the engine's timings leave this wait over, but nobody was seen ahead of the call",
-            "Check the network, the client's connection pool, and any gateway before the engine",
+            "the engine's timings leave this wait over, but little other work was seen there", _DOCTOR
         )
     if stretch.phase == "prefill":
         return _of_prefill(stretch)
@@ -119,6 +116,11 @@ def _unsplit(stretch: Stretch) -> _Gap:
         return _Gap(f"a model call ended without a whole reply ({ending})", "Look for it in the engine's log")
     if stretch.call and stretch.call.endpoint == IN_PROCESS:
         return _Gap("a model call marked no tokens", "Call token() for each token")
+    if stretch.call and stretch.call.split == "engine":
+        return _Gap(
+            "the engine's timings leave this over: it may be the link, a gateway or other processes' calls",
+            _DOCTOR,
+        )
     streamed = stretch.call and stretch.call.streamed
     return _Gap(
         "this part of a model call could be load, queue, prefill or decode, and the engine did not say",
@@ -129,16 +131,19 @@ def _unsplit(stretch: Stretch) -> _Gap:
 def _of_the_app(stretch: Stretch) -> _Gap:
     if stretch.span.generates:
         return _Gap(
-            "this time lies outside the engine's timings: the connection, a gateway, or the engine's fixed "
-            "work for each call",
+            "this time lies outside the engine's timings: the fixed work of each call, at either end",
             "Make fewer and larger calls",
         )
-    if stretch.span.call:
-        return _Gap(f"it waited for {stretch.span.name}", "Embed fewer texts, or cache their vectors")
     if count := stretch.timeline.dropped_spans:
         return _Gap(
             f"{count:,} spans beyond the limit for one request were not recorded",
             "Mark the loop rather than each turn of it, or split the work into several requests",
+        )
+    functions = stretch.span.profile.functions if stretch.span.profile else ()
+    if (waiter := max(functions, key=lambda one: one.waiting_s, default=None)) and waiter.waiting_s:
+        return _Gap(
+            f"{waiter.function} was waiting, not running: in a sleep, a lock, a read or an untraced client",
+            f"Look at what {waiter.function} waits for, or mark it as a tool",
         )
     name = stretch.span.name
     did = "spent this time in" if stretch.span.cpu_ns is None else "was not running, but waiting for"

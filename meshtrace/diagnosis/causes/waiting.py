@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from meshtrace import units
 from meshtrace.diagnosis.causes import steady
+from meshtrace.diagnosis.queues import served_others
 from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Proposal, Rule
 from meshtrace.diagnosis.stretch import Stretch
 from meshtrace.performance.estimate import Estimate
-from meshtrace.performance.shares import ramp
 from meshtrace.performance.step_cost import Step, changed_step_s
 from meshtrace.records.timeline import WAITING_PHASES
 from meshtrace.records.verdict import Evidence
@@ -29,16 +29,9 @@ class Overload(Rule):
     phases = WAITING_PHASES
 
     def claim(self, stretch: Stretch) -> float:
-        call, conditions = stretch.call, stretch.conditions
-        if stretch.phase == "admission" or call is None or call.callers_ahead or call.queue_reported:
+        if stretch.phase == "admission" or stretch.call is None:
             return stretch.left
-        gpu_busy = conditions.gpu.busy if conditions.gpu and not conditions.gpu.shared else None
-        return stretch.left * max(
-            ramp(conditions.load.waiting or 0, 0, 0.5),
-            ramp(conditions.load.running or 0, 0.25, 0.75),
-            ramp(conditions.cpu.engine_cores or 0, 0.4, 0.8),
-            ramp(gpu_busy or 0, 0.2, 0.5),
-        )
+        return stretch.left * served_others(stretch.call, stretch.conditions)
 
     def explain(self, claims: Claims) -> Finding:
         stretch, evidence = claims.main, []

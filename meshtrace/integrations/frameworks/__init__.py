@@ -84,7 +84,9 @@ def tool(
 
 class _Tool:
     def __init__(self, name: str) -> None:
-        self._span = _enter("tool", "tool", name)
+        around = tracing.active and tracing.active.current()
+        is_marked = around and (around.kind, around.name) == ("tool", name)  # One call, seen twice.
+        self._span = None if is_marked else _enter("tool", "tool", name)
 
     def __enter__(self) -> LiveSpan | None:
         return self._span

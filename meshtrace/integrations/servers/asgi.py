@@ -14,7 +14,7 @@ App = Callable[[Any, Any, Any], Awaitable[None]]
 
 
 class ASGIMiddleware:
-    """Makes a request of each HTTP request to a route that calls a model.
+    """Makes a request of each HTTP request to a route that calls a model, and of each WebSocket turn.
 
     Starlette, FastAPI, Django and anything under uvicorn get this from `init()`, without it.
     """
@@ -23,8 +23,12 @@ class ASGIMiddleware:
         self.app = app
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if tracing.active is None or scope.get("type") != "http":
+        if tracing.active is None or scope.get("type") not in ("http", "websocket"):
             return await self.app(scope, receive, send)
+        if scope["type"] == "websocket":
+            from meshtrace.integrations.servers import websocket
+
+            return await websocket.serve(self.app, scope, receive, send)
         from meshtrace.integrations.servers import served as serving
         from meshtrace.tracing import context
 
@@ -86,14 +90,9 @@ class _Exchange:
         await self._send(message)
 
     def name(self) -> None:
-        scope = self._scope
-        # FastAPI keeps the prefixes of included routers beside the route.
-        included = (
-            notes.get("effective_route_context") if isinstance(notes := scope.get("fastapi"), dict) else None
-        )
-        self._served.route(
-            getattr(included, "path_format", None) or getattr(scope.get("route"), "path_format", None)
-        )
+        from meshtrace.integrations.servers.served import asgi_route
+
+        self._served.route(asgi_route(self._scope))
 
     def finish(self, error: BaseException | None) -> None:
         if not self._served.request.end_ns:

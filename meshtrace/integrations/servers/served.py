@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from contextvars import ContextVar
+from typing import Any
 
 from opentelemetry import propagate, trace
 
@@ -15,7 +16,7 @@ from meshtrace.units import NS_PER_S
 
 # No gateway waits longer. A stamp older than this comes from a wrong clock, or from the client.
 _LONGEST_WAIT_S = 600
-_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
+_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "WEBSOCKET")
 
 # Not in OpenTelemetry's context, which a server's instrumentation replaces with the one from the headers.
 serving: ContextVar[Served | None] = ContextVar("meshtrace-serving", default=None)
@@ -79,8 +80,7 @@ def begin(method: str, headers: Mapping[str, str]) -> Served | None:
     recorder, outer = tracing.active, context.get_current()
     if recorder is None:
         return None
-    # A connection's task may have inherited the context of whichever request ran before it.
-    outer = context.Context({key: value for key, value in outer.items() if not isinstance(value, LiveSpan)})
+    outer = without_ours(outer)
     if not trace.get_current_span(outer).get_span_context().is_valid:
         outer = propagate.extract(headers, outer)
     request = recorder.open_request(method if method in _METHODS else "HTTP", outer)
@@ -94,6 +94,18 @@ def begin(method: str, headers: Mapping[str, str]) -> Served | None:
         wait.start_ns = request.start_ns
         request.spans.append(wait)
     return Served(request)
+
+
+def without_ours(inherited: context.Context) -> context.Context:
+    """A connection's task may have inherited the context of whichever request ran before it."""
+    return context.Context({key: one for key, one in inherited.items() if not isinstance(one, LiveSpan)})
+
+
+def asgi_route(scope: Any) -> object:
+    # FastAPI keeps the prefixes of included routers beside the route.
+    notes = scope.get("fastapi")
+    included = notes.get("effective_route_context") if isinstance(notes, dict) else None
+    return getattr(included, "path_format", None) or getattr(scope.get("route"), "path_format", None)
 
 
 def _gateway_wait_ns(stamp: str | None) -> int:

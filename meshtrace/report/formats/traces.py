@@ -21,7 +21,7 @@ from meshtrace.tracing import foreign
 from meshtrace.units import NS_PER_S, to_ns
 
 KEPT_ATTRIBUTES = re.compile(
-    r"meshtrace\.|gen_ai\.(op|ag|tool\.name|usage|request\.model|response\.time)|.*(\.name|\.kind|\.type)$|llm\.(token|model)"
+    r"meshtrace\.|gen_ai\.(op|ag|tool\.name|usage|request\.model|response\.time|conv)|server\.|.*(\.name|\.kind|\.type)$|llm\.(token|model)"
 )
 _EVIDENCE = re.compile(r"(\w+) = \S+ (\S+) \((\w+)\)")
 _CAUSE = f"{names.BOTTLENECK}cause"
@@ -105,7 +105,9 @@ def _timeline(root: SavedSpan, children: dict[str, list[SavedSpan]]) -> Timeline
         filter(None, (json_fields.name(one.attributes, names.AGENT) for one, _ in pending)), None
     ):
         spans[0] = replace(spans[0], name=agent)  # The root may be a web server's span.
-    return Timeline(tuple(spans), root.start_ns)
+    return Timeline(
+        tuple(spans), root.start_ns, session=json_fields.name(root.attributes, names.CONVERSATION)
+    )
 
 
 def _critical_ns(spans: Sequence[Span]) -> list[int]:
@@ -165,6 +167,8 @@ def _add(spans: list[Span], saved: SavedSpan, parent: int, has_stages: bool) -> 
     if phase not in PHASES:
         return parent
     kind: SpanKind = "tool" if role == "tool" else "stage" if spans[parent].call else "marker"
+    if kind == "marker" and names.SERVER_ADDRESS in attributes and names.PHASE in attributes:
+        kind = "dependency"
     spans.append(Span(name, kind, phase, *times, parent, **state))
     return index
 
