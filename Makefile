@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export UV_NATIVE_TLS ?= 1
 
-.PHONY: help demo test lint e2e e2e-downloads matrix accuracy setups gpu-check bench soak fuzz stack generate
+.PHONY: help demo test lint e2e e2e-downloads matrix accuracy setups gpu-check bench bench-proxy pressure soak fuzz stack generate
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-16s %s\n", $$1, $$2}'
@@ -47,6 +47,12 @@ gpu-check: $(VENV)/has-transformers  ## Checks the readings on a real NVIDIA GPU
 bench: $(VENV)/has-e2e  ## Overhead, beside five other tracers
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 
+pressure: $(VENV)/has-test  ## A busy app and a long agent loop, traced and untraced
+	$(BIN)/python -m benchmarks.pressure $(ARGS)
+
+bench-proxy: $(VENV)/has-test  ## The proxy beside nginx and LiteLLM, and top
+	$(BIN)/python -m benchmarks.proxy $(ARGS)
+
 soak: $(VENV)/has-test  ## A million requests
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
@@ -54,8 +60,8 @@ fuzz: $(VENV)/has-fuzz  ## The stream and GGUF parsers, for three minutes each
 	$(BIN)/python -m benchmarks.fuzz frames -max_total_time=180
 	$(BIN)/python -m benchmarks.fuzz gguf -max_total_time=180
 
-stack:  ## Collector, Prometheus, Alertmanager, Jaeger and Grafana
-	@$(PYTHON) -m collector.stack $(ARGS)
+stack: $(VENV)/has-core  ## Collector, Prometheus, Alertmanager, Jaeger and Grafana
+	@$(BIN)/python -m collector.stack $(ARGS)
 
 generate: $(VENV)/has-dashboards  ## Dashboards, alert rules and the runbook
 	$(BIN)/python -m dashboards.generate $(ARGS)

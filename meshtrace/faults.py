@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from types import TracebackType
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -36,15 +37,20 @@ def warn_once(topic: str, message: str) -> None:
         _logged.add(topic)
     import logging
 
-    logging.getLogger("meshtrace").warning("meshtrace: %s", message)
+    from meshtrace import stderr
+
+    if stderr.is_writable():  # A handler that blocks holds a lock, for which the exit would wait.
+        logging.getLogger("meshtrace").warning("meshtrace: %s", message)
 
 
 def contain(where: str) -> None:
     """Counts and logs the exception being handled. Call it from an `except Exception` block."""
+    _, error, trace = sys.exc_info()
+    if _came_from_a_signal_handler(trace):  # It is the app's, and merely passed through our code.
+        raise
     drop("internal_error")
     if strict:
         raise
-    _, error, trace = sys.exc_info()
     try:
         while trace is not None and trace.tb_next is not None:
             trace = trace.tb_next
@@ -53,6 +59,19 @@ def contain(where: str) -> None:
         warn_once(where, f"{type(error).__name__} at {place} in {where}. The app is not affected.")
     except Exception:  # At the recursion limit, or with a log handler that raises.
         return
+
+
+def _came_from_a_signal_handler(trace: TracebackType | None) -> bool:
+    """A handler is called with a number, and with the frame that it interrupted."""
+    while trace is not None and (inner := trace.tb_next) is not None:
+        frame = inner.tb_frame
+        if not str(frame.f_globals.get("__name__")).startswith("meshtrace."):
+            held = frame.f_locals.values()
+            arguments = [one for value in held for one in (value[-2:] if type(value) is tuple else (value,))]
+            if any(one is trace.tb_frame for one in arguments) and int in map(type, arguments):
+                return True
+        trace = inner
+    return False
 
 
 def guarded(function: Callable[P, R]) -> Callable[P, R | None]:

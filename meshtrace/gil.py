@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from time import monotonic_ns
 
-PATIENCE_NS = 300_000_000  # Work that has waited this long goes ahead, so a busy app cannot starve it.
+PATIENCE_NS = 300_000_000  # Work that has waited this long goes on in slices, so an app cannot starve it.
 _SLICE_NS = 500_000  # Each probe costs a wake-up, so shorter slices cost more CPU than they save the app.
 _PROBE_S = 0.000_02
 _PROMPT_NS = 200_000  # A probe that takes longer had to wait for the GIL.
@@ -42,10 +42,13 @@ def give_way() -> None:
     if hurry is None or monotonic_ns() < _turn.slice_end_ns:
         return
     back_off_s = _FIRST_BACK_OFF_S
-    while (probed_ns := monotonic_ns()) < _turn.patient_until_ns and not hurry.wait(_PROBE_S):
-        if monotonic_ns() - probed_ns < _PROMPT_NS:
-            _turn.slice_end_ns = monotonic_ns() + _SLICE_NS
-            return
-        hurry.wait(back_off_s)
+    while not hurry.is_set():
+        probed_ns = monotonic_ns()
+        if hurry.wait(_PROBE_S) or monotonic_ns() - probed_ns < _PROMPT_NS:
+            break
+        is_overdue = probed_ns >= _turn.patient_until_ns
+        hurry.wait(_FIRST_BACK_OFF_S if is_overdue else back_off_s)
+        if is_overdue:
+            break
         back_off_s = min(2 * back_off_s, _LAST_BACK_OFF_S)
-    _turn.hurry = None
+    _turn.slice_end_ns = monotonic_ns() + _SLICE_NS

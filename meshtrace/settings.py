@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from meshtrace.records.objectives import KINDS, Objective
+
 DEFAULT_SAMPLE_INTERVAL_S = 0.25
+PROXY_PORT = 11435
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 _GRPC_PORT = 4317
+_OBJECTIVE_FORMS = (
+    'a mapping such as {"chat": {"duration": 10, "first_useful": 2}}, or text such as '
+    '"chat: duration=10s, first_useful=500ms; *: duration=5m", with each agent once and times above zero'
+)
 
 Origin = tuple[str, str, int]
 
@@ -27,6 +35,13 @@ class OtlpTarget:
     endpoint: str = field(repr=False)  # It may hold credentials.
     protocol: str
     interval_s: float
+    timeout_s: float = 10
+    compression: str = ""
+    headers: str = field(default="", repr=False)
+    insecure: bool = False  # gRPC without TLS.
+    certificate: str | None = None
+    client_certificate: str | None = None
+    client_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,7 @@ class Settings:
     engine_urls: tuple[tuple[Origin, str], ...] = ()  # What the app calls, and an engine behind it.
     traces: OtlpTarget | None = None
     metrics: OtlpTarget | None = None
+    objectives: Mapping[str, Objective] = field(default_factory=dict)
 
 
 def is_disabled(env: Mapping[str, str] = os.environ) -> bool:
@@ -82,6 +98,7 @@ def resolve(
     bundle: object = None,
     instrument: object = True,
     sample_interval: object = None,
+    objectives: object = None,
 ) -> Settings:
     return Settings(
         service_name=_text(*_choose("service_name", service_name, "OTEL_SERVICE_NAME", env)),
@@ -98,7 +115,36 @@ def resolve(
         engine_urls=tuple(map(_engine_url, _entries("MESHTRACE_ENGINE_URL", env))),
         traces=_otlp("TRACES", "OTEL_BSP_SCHEDULE_DELAY", 5_000, env),
         metrics=_otlp("METRICS", "OTEL_METRIC_EXPORT_INTERVAL", 60_000, env),
+        objectives=read_objectives(*_choose("objectives", objectives, "MESHTRACE_OBJECTIVES", env)),
     )
+
+
+def read_objectives(setting: str, value: object) -> dict[str, Objective]:
+    wrong = SettingError(setting, _OBJECTIVE_FORMS, value)
+    if isinstance(value, str):
+        entries = [entry.rpartition(":") for entry in value.split(";") if entry.strip()]
+        value = {
+            agent.strip(): dict(pair.replace(" ", "").partition("=")[::2] for pair in limits.split(","))
+            for agent, _, limits in entries
+        }
+        if len(value) < len(entries):
+            raise wrong
+    if not isinstance(value, Mapping | None):
+        raise wrong
+    found = {}
+    for agent, limits in (value or {}).items():
+        if not (agent and isinstance(agent, str) and isinstance(limits, Mapping) and limits):
+            raise wrong
+        seconds = {kind: _seconds(limit) for kind, limit in limits.items()}
+        if not all(kind in KINDS and limit_s for kind, limit_s in seconds.items()):
+            raise wrong
+        found[agent] = Objective(*map(seconds.get, KINDS))
+    return found
+
+
+def _seconds(value: object) -> float | None:
+    found = re.fullmatch(r"(\d*\.?\d+) ?(ms|s|m|h|)", str(value))
+    return float(found[1]) * {"ms": 0.001, "m": 60, "h": 3600}.get(found[2], 1) if found else None
 
 
 def monitor_token(env: Mapping[str, str]) -> str | None:
@@ -238,10 +284,23 @@ def _otlp(signal: str, interval_variable: str, default_ms: int, env: Mapping[str
     if compression.lower() not in ("", "none", "gzip", "deflate"):
         raise SettingError(compression_name, "none, gzip or deflate", compression)
     timeout_name, timeout = lookup("TIMEOUT")
-    if timeout:
-        _positive(timeout_name, timeout)
     interval_ms = _positive(interval_variable, env.get(interval_variable, "").strip() or str(default_ms))
-    return OtlpTarget(endpoint, protocol, interval_ms / 1000)
+    if protocol != "grpc" and signal not in endpoint_name:
+        endpoint = f"{endpoint.removesuffix('/')}/v1/{signal.lower()}"
+    insecure = lookup("INSECURE")[1].lower()
+    return OtlpTarget(
+        endpoint,
+        protocol,
+        interval_ms / 1000,
+        _positive(timeout_name, timeout or "10"),  # In seconds, as the Python SDK reads it.
+        compression.lower(),
+        lookup("HEADERS")[1],
+        not endpoint.startswith("https:")
+        and (insecure == "true" if insecure else endpoint.startswith("http:")),
+        lookup("CERTIFICATE")[1] or (env.get("REQUESTS_CA_BUNDLE") if protocol != "grpc" else None) or None,
+        lookup("CLIENT_CERTIFICATE")[1] or None,
+        lookup("CLIENT_KEY")[1] or None,
+    )
 
 
 def _positive(setting: str, text: str) -> float:

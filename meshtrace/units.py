@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from meshtrace import limits
+
 _FIGURE = re.compile(r"\s*((?:\d[\d,_]*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*(.*?)\s*", re.IGNORECASE)
 _PREFIXES = "kmgt"
 NS_PER_S = 1_000_000_000
@@ -148,3 +150,9 @@ def _split(text: str, example: str, *, allow_zero: bool = False) -> tuple[float,
     if not (value or allow_zero) or value > 1e30:
         raise QuantityError(f"{text!r} must be above zero, and finite")
     return value, unit
+
+
+def encodable(name: str) -> str:
+    """A lone surrogate, as in a file's name, would make every exporter fail."""
+    name = name[: limits.NAME_CHARS]
+    return name if name.isascii() else name.encode(errors="backslashreplace").decode()

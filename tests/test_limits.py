@@ -58,7 +58,7 @@ def test_open_requests_are_bounded(traced, monkeypatch):
 
 
 def test_when_the_worker_falls_behind_every_request_is_still_counted(traced, monkeypatch):
-    monkeypatch.setattr(limits, "QUEUE_BYTES", 6000)
+    monkeypatch.setattr(limits, "MEMORY_BYTES", 6000)
     resume, process = threading.Event(), worker.Worker._process
     monkeypatch.setattr(worker.Worker, "_process", lambda *arguments: resume.wait() and process(*arguments))
     for _ in range(200):

@@ -145,7 +145,7 @@ def test_a_failure_in_any_function_never_reaches_the_app(engine, traced, monkeyp
         "runtime.worker.conclude",
         "discovery.service.Discovery.catch_up",
         "export.journal.Journal._line",
-        "export.console._lines",
+        "export.console.lines",
     ],
 )
 def test_a_failure_in_the_worker_is_counted_and_logged_once_and_it_goes_on(

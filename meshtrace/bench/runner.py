@@ -121,11 +121,11 @@ class Runner:
 
         recorder = tracing.active
         assert recorder
-        recorder.deferring = True  # Diagnosis would take the GIL from the streams.
+        recorder.backlog.deferring = True  # Diagnosis would take the GIL from the streams.
         try:
             self._loop.run(Drive(cell.load, requests, attempt).run())
         finally:
-            recorder.deferring = False
+            recorder.backlog.deferring = False
         self._collect(timings)
         return sorted(timings, key=lambda timing: timing.due_ns)
 

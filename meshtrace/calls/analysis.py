@@ -38,7 +38,7 @@ def analyse(
 ) -> AnalysedCall | None:
     """None where it proves to be some other service's request, on a path like an engine's."""
     route, around = exchange.route, around or Surroundings()
-    body = read_request_body(route, exchange.request_body)
+    body = read_request_body(route, exchange.request_body, history.conversations)
     if not body.is_model_call:
         return None
     frames = exchange.response.frames if exchange.response else None
@@ -67,7 +67,7 @@ def analyse(
         outcome,
         error_type,
         legs=legs,
-        prompt_chars=body.chars,
+        prompt_chars=body.chars or exchange.body_bytes,
         asks_for_tools=tuple(
             sorted({one if one in body.tools else _UNLISTED_TOOL for one in (frames.tools if frames else ())})
         ),

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import compress, count, pairwise
+from operator import ne
 from typing import Literal
 
 from meshtrace import limits
 from meshtrace.calls.speeds import Speeds
 from meshtrace.engines.observed import Notes
+from meshtrace.protocols.request_body import LENGTH_BITS, Conversations, Pieces
 from meshtrace.records.timeline import PromptReuse
 from meshtrace.units import NS_PER_S
 
-Pieces = Sequence[tuple[int, int]]
-
 _KEEP_ALIVE_NS = 300 * NS_PER_S  # The usual keep-alive. After it, a model would have been unloaded anyway.
 _COMPARED_PROMPTS = 4  # An agent alternates between a few prompts.
-_COMPARED_PIECES = 4096
 
 
 @dataclass
@@ -36,16 +34,18 @@ class ModelHistory:
         return self.served_ns is None or at_ns - self.served_ns > _KEEP_ALIVE_NS
 
     def compare_prompt(self, pieces: Pieces) -> PromptReuse | None:
-        pieces = pieces[:_COMPARED_PIECES]
-        total = sum(length for _, length in pieces)
+        total = _chars(pieces)
         if not total:
             return None
-        prefix = max((_common_prefix(pieces, earlier) for earlier in self.prompts), default=0)
+        same = max((_common_prefix(pieces, earlier) for earlier in self.prompts), default=0)
+        prefix = repeated = _chars(pieces[:same])
         # Pairs, because the same sentences in another order are nothing that a cache could have kept.
-        seen = {pair for earlier in self.prompts for pair in pairwise(earlier)}
-        repeated = sum(pair[1][1] for pair in pairwise(pieces) if pair in seen)
+        if self.prompts and (later := list(pairwise(pieces[max(same - 1, 0) :]))):
+            wanted = set(later)
+            seen = set().union(*(wanted.intersection(pairwise(earlier)) for earlier in self.prompts))
+            repeated += sum(pair[1] & LENGTH_BITS for pair in later if pair in seen)
         self.prompts.append(pieces)
-        return PromptReuse(max(repeated, prefix) / total, prefix / total, self.uncached_tokens_per_s)
+        return PromptReuse(repeated / total, prefix / total, self.uncached_tokens_per_s)
 
 
 @dataclass
@@ -58,6 +58,7 @@ class CallHistory:
     def __init__(self) -> None:
         self._models: dict[tuple[str, str], ModelHistory] = {}
         self._endpoints: dict[str, EndpointHistory] = {}
+        self.conversations = Conversations()
 
     def endpoint(self, endpoint: str) -> EndpointHistory:
         if endpoint not in self._endpoints and len(self._endpoints) >= limits.ENDPOINTS:
@@ -84,9 +85,9 @@ class CallHistory:
 
 
 def _common_prefix(pieces: Pieces, earlier: Pieces) -> int:
-    length = 0
-    for piece, other in zip(pieces, earlier, strict=False):
-        if piece != other:
-            break
-        length += piece[1]
-    return length
+    """In pieces."""
+    return next(compress(count(), map(ne, pieces, earlier)), min(len(pieces), len(earlier)))
+
+
+def _chars(pieces: Pieces) -> int:
+    return sum(map(LENGTH_BITS.__and__, pieces))

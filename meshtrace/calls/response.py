@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
+from operator import sub
 
 from meshtrace import faults, limits
 from meshtrace.calls.rhythm import RhythmTracker
@@ -58,8 +60,10 @@ class Response:
             position = stop
         if self.frames and (first_ns := self.frames.first_token_ns):
             # A read that found its data waiting says nothing of the engine's pace.
-            reads = zip(asks_ns, arrivals_ns, strict=True)
-            waits = [wait for wait in reads if wait[0] >= first_ns and wait[1] - wait[0] >= _READY_READ_NS]
+            slow = map(_READY_READ_NS.__le__, map(sub, arrivals_ns, asks_ns))
+            waits = [
+                wait for wait in compress(zip(asks_ns, arrivals_ns, strict=True), slow) if wait[0] >= first_ns
+            ]
             self.rhythm.add([asked for asked, _ in waits], [arrived for _, arrived in waits])
 
     def _note_waits(self, asks_ns: Sequence[int], arrivals_ns: Sequence[int]) -> list[int]:

@@ -70,8 +70,8 @@ def check_the_queue(layout: Layout, seen: Observed, process: Samples) -> None:
     tick_ns = max(tick.end_ns - tick.start_ns for tick in ticks)
     phases: list[tuple[Phase, int, int]] = []
     if idle_ns := _length_ns(tick for tick in ticks if _is_idle(tick, ticks)):
-        # The two ticks in which the work began and ended are partly idle too.
-        reached_ns = end_ns if end_ns - start_ns <= idle_ns + 2 * tick_ns else start_ns + idle_ns + tick_ns
+        # The two ticks in which the work began and ended are partly idle too. The first holds earlier work.
+        reached_ns = end_ns if end_ns - start_ns <= idle_ns + 3 * tick_ns else start_ns + idle_ns + tick_ns
         phases = [("transport", start_ns, reached_ns), ("engine_queue", reached_ns, end_ns)]
     elif seen.engine_was != "busy" and not (end_ns - start_ns >= 2 * tick_ns and _is_steady(ticks[1:-1])):
         phases = [("model_unsplit", start_ns, end_ns)]

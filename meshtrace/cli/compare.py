@@ -33,7 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--fail-over",
         type=inputs.typed(units.parse_share),
         metavar="PERCENT",
-        help="exit with 1 if B is clearly slower by more than this, such as 10%%, or accepts fewer requests",
+        help="exit with 1 if B is clearly slower by more than this, such as 10%%, "
+        "accepts fewer requests, or meets an objective less often",
     )
     inputs.add_options(parser)
 
@@ -52,7 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
         said = text(f"B is {verdict}" if verdict in _STYLES else verdict, _STYLES.get(verdict, "bold"))
         terminal.show(console, Text.assemble(text(f"{agent['name']}: ", "bold"), said, text(counts, "dim")))
         rows = table("", ">A", ">B", ">Change", ">", "Interval", caption=_CAPTION)
-        rows.add_row(*_cells(agent["acceptance"], lambda share: f"{share:.1%}", relative=False))
+        for rate in (agent["acceptance"], *agent["objectives"]):
+            rows.add_row(*_cells(rate, lambda share: f"{share:.1%}", relative=False))
         for title, key in (("", "latency_s"), ("By phase", "phases_s"), ("By cause", "causes_s")):
             if title and agent[key]:
                 rows.add_row(title, style="bold")
@@ -72,7 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _read(arguments: argparse.Namespace, names: tuple[str, str]) -> tuple[Agents, Agents]:
     before, after = (
         Agents(
-            Selection(arguments.since, arguments.until, arguments.agent, name if arguments.journal else None)
+            Selection(arguments.since, arguments.until, arguments.agent, name if arguments.journal else None),
+            inputs.objectives(arguments),
         )
         for name in names
     )

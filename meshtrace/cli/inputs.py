@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from meshtrace import units
+from meshtrace import settings, units
 from meshtrace.cli import terminal
 from meshtrace.cli.errors import CommandError
 from meshtrace.errors import InputError
+from meshtrace.records.objectives import Objective
 from meshtrace.report import formats, selection
 from meshtrace.report.files import Skipped
 
@@ -33,7 +34,16 @@ def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
     return convert
 
 
+def objectives(arguments: argparse.Namespace) -> dict[str, Objective]:
+    return settings.read_objectives("--objectives", arguments.objectives)
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--objectives",
+        metavar="TEXT",
+        help='in place of the journal\'s own, as in "chat: duration=10s, first_useful=2s"',
+    )
     moment = typed(selection.moment)
     parser.add_argument("--since", type=moment, metavar="TIME", help="such as 2026-12-25T07:00 (UTC), or 2h")
     parser.add_argument("--until", type=moment, metavar="TIME")

@@ -41,7 +41,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     agents = Agents(
-        Selection(arguments.since, arguments.until, arguments.agent, arguments.bundle, arguments.trace_id)
+        Selection(arguments.since, arguments.until, arguments.agent, arguments.bundle, arguments.trace_id),
+        inputs.objectives(arguments),
     )
     trials = [what_if.WhatIf(change) for change in arguments.what_if]
 
@@ -98,6 +99,8 @@ def _parts(agent: dict[str, Any]) -> Iterator[RenderableType]:
                 )
                 verdicts.add_row(title, said, f"{found['requests']:,} of {found['of']:,}")
         yield verdicts
+    if agent["objectives"]:
+        yield Text("\n").join(map(text, wording.objectives(agent)))
     if agent["phases"]:
         yield _breakdown(agent)
     for note in wording.gaps(agent):

@@ -16,6 +16,7 @@ from meshtrace import settings
 from meshtrace.cli import first_ceiling
 from meshtrace.cli.errors import CommandError
 from meshtrace.export.console import printable
+from meshtrace.integrations import first_signs
 
 _OPTIONS = {
     "--service-name": ("OTEL_SERVICE_NAME", "NAME"),
@@ -75,6 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
         bootstrap = str(Path(__file__).with_name("bootstrap"))
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (bootstrap, env.get("PYTHONPATH"))))
         env["MESHTRACE_RUN_PID"] = str(os.getpid())
+        env["MESHTRACE_RUN_AFTER"] = " ".join(first_signs())
     try:
         if sys.platform == "win32":  # It has no exec. The console sends Ctrl-C to the child itself.
             signal.signal(signal.SIGINT, lambda *_: None)

@@ -55,6 +55,7 @@ def conclude(account: Account, usage: Sequence[Usage] = ()) -> Assessment:
         warnings=warnings(account),
         breakdown=tuple(breakdown),
         actions=ranked,
+        subject=binding.rule.names(binding.claims),
     )
     return Assessment(timeline, tuple(account.critical_ns), phases_ns, diagnosis, tuple(usage), account.runs)
 

@@ -16,7 +16,7 @@ def served_others(call: ModelCall, conditions: Conditions) -> float:
     gpu_busy = conditions.gpu.busy if conditions.gpu and not conditions.gpu.shared else None
     return max(
         ramp(conditions.load.waiting or 0, 0, 0.5),
-        ramp(conditions.load.running or 0, 0.25, 0.75),
+        ramp(conditions.load.running or 0, 1, 1.5),  # One of them may be this call.
         ramp(conditions.cpu.engine_cores or 0, 0.4, 0.8),
         ramp(gpu_busy or 0, 0.2, 0.5),
     )

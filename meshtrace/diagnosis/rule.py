@@ -79,6 +79,15 @@ class Rule:
         """Claims with one subject are explained together."""
         return stretch.model
 
+    def names(self, claims: Claims) -> str:
+        """What an alert calls the thing at fault."""
+        stretch = claims.main
+        if stretch.phase == "tool":
+            return stretch.tool.name
+        if stretch.phase in ("admission", "transport") or stretch.span.kind == "dependency":
+            return stretch.server if stretch.call or stretch.span.kind != "marker" else ""
+        return stretch.call.model if stretch.call else ""
+
     def explain(self, claims: Claims) -> Finding:
         raise NotImplementedError
 

@@ -255,6 +255,8 @@ class Stretch:
         if self.step_s:
             found.append(Evidence("decode_steps", self.steps, "{step}", "measured"))
             found.append(Evidence("step_rate", 1 / self.step_s, "{step}/s", "measured"))
+        if self.disturbed and (steady_s := self.steady_step_s):  # The bandwidth is judged at this rate.
+            found.append(Evidence("undisturbed_step_rate", 1 / steady_s, "{step}/s", "derived"))
         if self.facts.step_bytes and self.steps:
             found.append(Evidence("bytes_per_step", self.step.size_bytes, "By", "derived"))
         if self.other_sequences or self.conditions.load.running is not None:

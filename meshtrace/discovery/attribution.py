@@ -83,6 +83,10 @@ class Attribution:
         # A model that is swapped out for the call works too, as it exits.
         behind = [one for one in behind if not _ended_within(samples, one.key, call[1])]
         shares = {one.key: work_share(samples, one.key, call) or 0.0 for one in behind}
+        if len(behind) == sum(not one.ended for one in engines) == 1 and self._port in behind[0].relay_ports:
+            # With no rival, the last tick counts: a call that was long on its way is served at its very end.
+            at_the_end = work_share(samples[-2:], behind[0].key, call) or 0
+            shares[behind[0].key] = max(shares[behind[0].key], at_the_end)
         # Other replicas may be behind it too, and not be known yet.
         if not self._stated and not any(self._port in one.relay_ports for one in behind):
             others = (one for one in engines if one.key not in shares and self._matches[one.key])

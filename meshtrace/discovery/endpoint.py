@@ -15,6 +15,7 @@ from meshtrace.discovery.attribution import Attribution, StatedEngine
 from meshtrace.discovery.load_reader import Activity
 from meshtrace.discovery.local_host import LocalHost
 from meshtrace.discovery.monitor_client import MonitorClient
+from meshtrace.discovery.proxy_claims import ProxyClaims
 from meshtrace.discovery.snapshot import SeenEngine
 from meshtrace.engines import UNKNOWN, answering, look_up, named
 from meshtrace.engines.engine import Engine
@@ -58,6 +59,7 @@ class Endpoint:
         self.url = url
         self.port = urlsplit(url).port or 0
         self.metadata = Metadata(url, api_key=settings.engine_keys.for_url(url))
+        self.claims = ProxyClaims(url, self.metadata.headers)
         self.monitor: MonitorClient | None = None
         self.is_here = False
         self.is_public = True
@@ -81,6 +83,10 @@ class Endpoint:
         self._replied_as = UNKNOWN
 
     # Where it is
+
+    @property
+    def may_be_our_proxy(self) -> bool:
+        return not (self.is_public or self._listening_key) and self.claims.is_a_proxy is not False
 
     def needs_locating(self) -> bool:
         if self._has_lost_an_engine():

@@ -31,9 +31,11 @@ _MOST_ENDED = 16  # A swapped-out model's calls may be analysed after its proces
 class LocalHost:
     """One thread scans. Others may read at any time, so what they read is replaced whole."""
 
-    def __init__(self, interval_s: float, keys: EngineKeys) -> None:
+    def __init__(self, interval_s: float, keys: EngineKeys, *, whole_host: bool = False) -> None:
+        """With `whole_host`, the limits of this process's own container are left out."""
         self.processes, self.loads = ProcessSource(), LoadReaders()
-        self.sampler = Sampler([self.processes, self.loads, *host_sources()], interval_s)
+        sources = host_sources(self._engine_pids, whole_host=whole_host)
+        self.sampler = Sampler([self.processes, self.loads, *sources], interval_s)
         self.ceilings = StoredCeilings()
         self.engines: tuple[SeenEngine, ...] = ()
         self.scan_cost_ns = 0  # The CPU time of the last scan.
@@ -122,6 +124,15 @@ class LocalHost:
 
     def readings(self, key: str, start_ns: int, end_ns: int) -> Readings:
         return Readings(self.samples(start_ns, end_ns), self.ceilings.current(), key)
+
+    def _engine_pids(self) -> list[int]:
+        now_ns = time.monotonic_ns()
+        return [
+            pid
+            for one in self.samples(now_ns, now_ns)[-1:]
+            for process in one.processes.values()
+            for pid in process.pids
+        ]
 
     def _forget(self, key: str) -> None:
         self.processes.forget(key)

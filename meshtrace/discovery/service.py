@@ -18,6 +18,7 @@ from meshtrace.discovery.local_host import LocalHost
 from meshtrace.discovery.monitor_client import MonitorClient
 from meshtrace.engines import UNKNOWN, identify, named
 from meshtrace.engines.engine import Engine
+from meshtrace.protocols.request_body import fingerprint
 from meshtrace.records.hardware import EngineLoad, ProcessReading, Readings, Sample
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import IN_PROCESS, Interval, Timeline
@@ -94,6 +95,13 @@ class Discovery:
         self._wait()
 
     # About one call
+
+    def claim(self, url: str, request_body: bytes | None) -> None:
+        """In case the endpoint is `meshtrace proxy`."""
+        endpoint = self._endpoints.get(url)
+        if endpoint and endpoint.may_be_our_proxy:
+            endpoint.claims.waiting.append(fingerprint(request_body))
+            self._submit(endpoint.claims.send)
 
     def engine_at(self, url: str, start_ns: int = 0, end_ns: int = 0) -> Engine:
         """The engine that is known to be behind an endpoint, whatever its replies say."""

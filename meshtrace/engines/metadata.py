@@ -62,7 +62,7 @@ class Metadata:
         self.command = command  # It may hold secrets, so it is never recorded.
         self.environment = environment or {}  # Only the variables that the engine's file names.
         self.refused = False  # Some route wanted an API key, or another one.
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._remembered: dict[Hashable, ModelFacts] = {}
 
     @property
@@ -117,7 +117,7 @@ class Metadata:
         url = self.endpoint + path
         if _loads_a_model(url):
             raise OSError("asking could load a model")
-        status, data = fetch(url, body, {"Content-Type": "application/json", **self._headers}, timeout_s)
+        status, data = fetch(url, body, {"Content-Type": "application/json", **self.headers}, timeout_s)
         if status in (401, 403):
             self.refused = True
         if status != 200:

@@ -3,16 +3,46 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from meshtrace import faults, gil
 from meshtrace.export import names
 from meshtrace.export.measurements import server_of
 from meshtrace.records import codec
-from meshtrace.records.timeline import ModelCall, Span
-from meshtrace.records.verdict import Assessment
+from meshtrace.records.timeline import IN_PROCESS, ModelCall, Span
+from meshtrace.records.verdict import Assessment, FinishedRequest, SpanIdentity
 from meshtrace.units import NS_PER_S
 
 Attributes = dict[str, Any]
+
+
+class Described(NamedTuple):
+    span: Span
+    identity: SpanIdentity
+    name: str
+    attributes: Attributes
+    is_client: bool
+
+
+def describe(report: FinishedRequest, bundle: str | None) -> Iterator[Described]:
+    """Each span that is ours to send."""
+    spans = report.assessment.timeline.spans
+    if not report.stage_spans and (left_out := sum(span.kind == "stage" for span in spans)):
+        faults.drop("stage_span", left_out)
+    for span, identity in zip(spans, report.identities, strict=True):
+        if identity.borrowed or (span.kind == "stage" and not report.stage_spans):
+            continue
+        gil.give_way()
+        name, attributes = (
+            (span.name, of_request(report.assessment, bundle)) if span.parent is None else of_span(span)
+        )
+        if span.kind == "stage" and (call := spans[span.parent or 0].call):
+            attributes[names.SPLIT] = call.split
+        if identity.echo:
+            attributes = {key: value for key, value in attributes.items() if not key.startswith("gen_ai.")}
+        is_client = span.call.endpoint != IN_PROCESS if span.call else span.kind == "dependency"
+        yield Described(span, identity, name, attributes, is_client)
 
 
 def of_request(assessment: Assessment, bundle: str | None) -> Attributes:
@@ -30,7 +60,7 @@ def of_request(assessment: Assessment, bundle: str | None) -> Attributes:
         names.PAUSED: timeline.root.paused_s or None,
         names.WARNINGS: diagnosis.warnings or None,
     }
-    for field in ("phase", "share", "domain", "cause", "summary", "detail", "levers"):
+    for field in ("phase", "share", "domain", "cause", "summary", "detail", "levers", "subject"):
         attributes[names.BOTTLENECK + field] = getattr(diagnosis, field)
     attributes[f"{names.BOTTLENECK}evidence"] = [
         f"{one.name} = {one.value:.4g} {one.unit} ({one.source})" for one in diagnosis.evidence
@@ -71,6 +101,9 @@ def of_span(span: Span) -> tuple[str, Attributes]:
     elif span.kind == "tool":
         name = f"{names.EXECUTE_TOOL} {name}"
         attributes |= {names.OPERATION: names.EXECUTE_TOOL, names.TOOL: span.name}
+    elif span.retrieves:
+        name = f"{names.RETRIEVAL} {name}"
+        attributes |= {names.OPERATION: names.RETRIEVAL, names.DATA_SOURCE: span.name}
     elif span.kind == "request":
         attributes |= {names.OPERATION: names.INVOKE_AGENT, names.AGENT: span.name}
     elif span.kind == "model_call" and span.call:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections.abc import Callable, Sequence
 
-from meshtrace import units
+from meshtrace import stderr, units
 from meshtrace.diagnosis.actions import describe
 from meshtrace.diagnosis.warnings import WARNINGS
-from meshtrace.export.sink import Sink
+from meshtrace.export.shipper import Outbox
+from meshtrace.export.sink import Sink, Wait
 from meshtrace.records.verdict import Assessment, FinishedRequest
 
 _LEAST_SHOWN_SHARE = 0.005
@@ -19,13 +18,23 @@ _MOST_PARTS = 6
 class Console(Sink):
     def __init__(self, wanted: Callable[[], bool]) -> None:
         self._wanted = wanted
+        self._outbox = Outbox("console", _print)
 
     def write(self, reports: Sequence[FinishedRequest]) -> None:
-        if sys.stderr is not None and self._wanted():
-            text = "".join(f"{line}\n" for report in reports for line in _lines(report.assessment))
-            with contextlib.suppress(OSError, ValueError):  # A closed pipe or file.
-                sys.stderr.write(text)
-                sys.stderr.flush()
+        if self._wanted():
+            texts = ("".join(f"{line}\n" for line in lines(report.assessment)) for report in reports)
+            self._outbox.add([text.encode() for text in texts])
+
+    def ask_to_flush(self) -> Wait:
+        return self._outbox.shipper.ask_to_flush()
+
+    def close(self) -> None:
+        self._outbox.shipper.stop()
+
+
+def _print(records: list[bytes]) -> int:
+    stderr.write(b"".join(records).decode(), None)
+    return 0
 
 
 def printable(text: str) -> str:
@@ -35,7 +44,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _lines(assessment: Assessment) -> list[str]:
+def lines(assessment: Assessment) -> list[str]:
     root, diagnosis = assessment.timeline.root, assessment.diagnosis
     duration = f"{root.duration_s:.2f} s" if root.duration_s >= 0.1 else f"{root.duration_s * 1000:.2f} ms"
     why = root.error_type or assessment.timeline.reject_reason
@@ -45,7 +54,7 @@ def _lines(assessment: Assessment) -> list[str]:
     phase_width, cause_width = (
         max((len(getattr(one, key)) for one in parts), default=0) for key in ("phase", "cause")
     )
-    lines = [
+    found = [
         f"{root.name}  {duration}  {diagnosis.summary}{ending}",
         *(
             f"  {units.seconds(one.seconds):>8}  {one.phase:{phase_width}}  "
@@ -55,4 +64,4 @@ def _lines(assessment: Assessment) -> list[str]:
         *(f"  {number}. {describe(one)}" for number, one in enumerate(diagnosis.actions, 1)),
         *(f"  Warning: {WARNINGS[warning].text} ({warning})" for warning in diagnosis.warnings),
     ]
-    return [printable(line) for line in lines]
+    return [printable(line) for line in found]

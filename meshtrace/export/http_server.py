@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 from wsgiref.simple_server import WSGIRequestHandler
 
 import prometheus_client
@@ -14,6 +15,8 @@ from prometheus_client.exposition import ThreadingWSGIServer
 from prometheus_client.registry import Collector
 
 WsgiApp = Callable[[dict[str, Any], Any], Iterable[bytes]]
+MOST_CONNECTIONS = 32
+REQUEST_DEADLINE_S = 5.0
 
 
 def metrics_app(collector: Collector) -> WsgiApp:
@@ -24,16 +27,53 @@ def metrics_app(collector: Collector) -> WsgiApp:
 
 
 class _Handler(WSGIRequestHandler):
-    timeout = 10  # A client that says nothing must not keep a thread.
+    timeout = 10  # For each read and write. A client that trickles its request meets the deadline.
+
+    def parse_request(self) -> bool:
+        is_whole = super().parse_request()
+        cast(_Server, self.server).reading.pop(self.connection, None)
+        return is_whole
 
     def log_message(self, *_: Any, **__: Any) -> None:
         return
 
 
 class _Server(ThreadingWSGIServer):
+    request_queue_size = 128
+
     def __init__(self, host: str, port: int) -> None:
         self.address_family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        self.reading: dict[
+            Any, float
+        ] = {}  # The connections whose request has not all come, the oldest first.
+        self._open: set[Any] = set()
         super().__init__((str(address[0]), port), _Handler)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        if len(self._open) >= MOST_CONNECTIONS:
+            # A scrape sends its request at once, so the slowest client makes room for it.
+            if (oldest := next(iter(self.reading.copy()), None)) is None:
+                return False
+            self._hang_up(oldest)
+        self.reading[request] = time.monotonic()
+        self._open.add(request)
+        return True
+
+    def shutdown_request(self, request: Any) -> None:
+        self.reading.pop(request, None)
+        self._open.discard(request)
+        super().shutdown_request(request)
+
+    def hang_up_on_the_slow(self) -> None:
+        for request, began in self.reading.copy().items():
+            if time.monotonic() - began > REQUEST_DEADLINE_S:
+                self._hang_up(request)
+
+    def _hang_up(self, request: Any) -> None:
+        self.reading.pop(request, None)
+        self._open.discard(request)
+        with contextlib.suppress(OSError):
+            request.shutdown(socket.SHUT_RDWR)
 
     def server_bind(self) -> None:
         """Without the reverse lookup of the base class, which can take seconds on a closed site."""
@@ -71,3 +111,4 @@ class HttpServer:
             # Closed, or the interpreter is ending.
             with contextlib.suppress(OSError, ValueError, RuntimeError):
                 self._server.handle_request()
+                self._server.hang_up_on_the_slow()

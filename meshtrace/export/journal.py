@@ -7,12 +7,14 @@ import json
 import os
 import stat
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from meshtrace import faults, gil
-from meshtrace.export.sink import Sink
-from meshtrace.records import journal
+from meshtrace import faults, gil, units
+from meshtrace.export.shipper import Outbox
+from meshtrace.export.sink import Sink, Wait
+from meshtrace.records import journal, objectives
+from meshtrace.records.objectives import Objective
 from meshtrace.records.verdict import FinishedRequest
 
 if sys.platform != "win32":
@@ -20,18 +22,40 @@ if sys.platform != "win32":
 
 ROTATE_BYTES = 256 * 2**20
 KEPT_FILES = 4  # Beside the current one: journal.1 is the newest of them.
+_LONGEST_PAUSE_S = 0.05
 _FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
 class Journal(Sink):
-    def __init__(self, path: Path, service: str, bundle: str | None) -> None:
+    def __init__(
+        self, path: Path, service: str, bundle: str | None, targets: Mapping[str, Objective]
+    ) -> None:
         self._path = path
         self._service = service
         self._bundle = bundle
+        self._objectives = targets
         self._descriptor: int | None = None
+        self._outbox = Outbox("journal", self._append)
 
     def write(self, reports: Sequence[FinishedRequest]) -> None:
-        unwritten = b"".join(map(self._line, reports))
+        self._outbox.add(list(map(self._line, reports)))
+
+    def ask_to_flush(self) -> Wait:
+        return self._outbox.shipper.ask_to_flush()
+
+    def undelivered(self) -> str:
+        waiting = units.plural(len(self._outbox), "line")
+        return (
+            f"{waiting} had not been written to {self._path}, which is locked or slow"
+            if len(self._outbox)
+            else ""
+        )
+
+    def close(self) -> None:
+        self._outbox.shipper.stop()
+
+    def _append(self, lines: list[bytes]) -> int:
+        unwritten = b"".join(lines)
         try:
             descriptor = self._open_locked()
             if _ends_in_mid_line(descriptor):  # A writer was killed, or the disk was full.
@@ -39,10 +63,24 @@ class Journal(Sink):
             while unwritten:
                 unwritten = unwritten[os.write(descriptor, unwritten) :]
         except OSError as error:
-            faults.drop("journal", unwritten.count(b"\n"))
             faults.warn_once("journal", f"cannot write to {self._path}: {error.strerror}; will keep trying")
         finally:
             self.abandon()
+        return unwritten.count(b"\n")
+
+    def _lock(self, descriptor: int) -> None:
+        """By polling: under gevent, a call that blocks would stop the whole app."""
+        pause_s = 0.001
+        while sys.platform != "win32":
+            try:
+                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if self._outbox.shipper.stopped.wait(pause_s):
+                    raise
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            except OSError:  # Some network file systems have no locks.
+                break
+        return None
 
     def abandon(self) -> None:
         """Also frees the lock. The file is opened for each batch, so another program may move it at will."""
@@ -53,16 +91,17 @@ class Journal(Sink):
 
     def _line(self, report: FinishedRequest) -> bytes:
         gil.give_way()
-        entry = journal.Entry(report.assessment, self._service, self._bundle, f"{report.trace_id:032x}")
+        objective = objectives.of_agent(self._objectives, report.assessment.timeline.root.name)
+        entry = journal.Entry(
+            report.assessment, self._service, self._bundle, f"{report.trace_id:032x}", objective
+        )
         return json.dumps(journal.to_json(entry), separators=(",", ":")).encode() + b"\n"
 
     def _open_locked(self) -> int:
         while True:
             self.abandon()
             descriptor = self._descriptor = os.open(self._path, _FLAGS, 0o666)
-            if sys.platform != "win32":
-                with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+            self._lock(descriptor)
             opened = os.fstat(descriptor)
             if not stat.S_ISREG(opened.st_mode):
                 return descriptor

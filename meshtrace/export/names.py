@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -27,6 +29,8 @@ CACHED_TOKENS = "gen_ai.usage.cache_read.input_tokens"
 OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
 FINISH_REASONS = "gen_ai.response.finish_reasons"
 FIRST_CHUNK = "gen_ai.response.time_to_first_chunk"
+DATA_SOURCE = "gen_ai.data_source.id"
+RETRIEVAL = "retrieval"
 INVOKE_AGENT = "invoke_agent"
 EXECUTE_TOOL = "execute_tool"
 
@@ -61,10 +65,11 @@ class Metric:
     labels: tuple[str, ...]  # Every series has SERVICE too.
     description: str
     buckets: tuple[float, ...] = _SECONDS
+    merge: Callable[[float, float], float] = operator.add  # The figures of two requests, or of two workers.
 
     @cached_property
     def has_exemplars(self) -> bool:
-        """Only for times. The SDK would draw a counter's with the app's `random`."""
+        """Only for times. An app's meter provider would draw a counter's with the app's `random`."""
         return self.kind == "histogram" and self.unit == "s"
 
     @property
@@ -98,6 +103,57 @@ BOTTLENECK_TIME = Metric("meshtrace.bottleneck", "counter", "s", _VERDICT, "Time
 CAUSE_TIME = Metric(
     "meshtrace.cause", "counter", "s", _VERDICT, "Time by cause. It sums to the requests' wall time."
 )
+SUBJECT_REQUESTS = Metric(
+    "meshtrace.bottleneck.subject.requests",
+    "counter",
+    "{request}",
+    ("agent", "cause", "subject"),
+    "Requests by the tool, service, function or model that their verdict is about.",
+)
+OBJECTIVE_REQUESTS = Metric(
+    "meshtrace.objective.requests",
+    "counter",
+    "{request}",
+    ("agent", "objective", "met"),
+    "Requests by whether they met their agent's objective.",
+)
+IN_FLIGHT = Metric(
+    "meshtrace.requests_in_flight", "gauge", "{request}", ("agent",), "Requests that are open."
+)
+OLDEST_AGE = Metric(
+    "meshtrace.oldest_request_age", "gauge", "s", ("agent",), "The age of the oldest open request.", merge=max
+)
+LONGEST_WAIT = Metric(
+    "meshtrace.longest_wait",
+    "gauge",
+    "s",
+    ("agent", "waits_for", "target"),
+    "The longest that an open request has waited for each thing, with no sign of life from it.",
+    merge=max,
+)
+CALLS_IN_FLIGHT = Metric(
+    "meshtrace.model_calls_in_flight",
+    "gauge",
+    "{call}",
+    (SERVER_ADDRESS, SERVER_PORT),
+    "Model calls that are open.",
+)
+ENGINE_SILENCE = Metric(
+    "meshtrace.engine_silence",
+    "gauge",
+    "s",
+    (SERVER_ADDRESS, SERVER_PORT),
+    "How long an engine has sent nothing on any call, while calls were waiting for it.",
+    merge=lambda one, other: min(one, other) if one and other else one or other,  # Zero is no call waiting.
+)
+USUAL_SILENCE = Metric(
+    "meshtrace.engine_usual_silence",
+    "gauge",
+    "s",
+    (SERVER_ADDRESS, SERVER_PORT),
+    "The longest that one of an engine's last 256 answers took to begin.",
+    merge=max,
+)
 TOOL_DURATION = Metric("meshtrace.tool.duration", "histogram", "s", ("tool",), "Wall time of a tool call.")
 BANDWIDTH = Metric(
     "meshtrace.bandwidth", "gauge", "By/s", ("domain", "device", "direction", "source"), "Bandwidth in use."
@@ -121,6 +177,14 @@ OPERATION_DURATION = Metric(
     "GenAI operation duration.",
     _OPERATION_SECONDS,
 )
+FIRST_CHUNK_TIME = Metric(
+    "gen_ai.client.operation.time_to_first_chunk",
+    "histogram",
+    "s",
+    _CALL,
+    "Time to the first chunk of a streamed reply.",
+    _OPERATION_SECONDS,
+)
 TOKEN_USAGE = Metric(
     "gen_ai.client.token.usage",
     "histogram",
@@ -134,3 +198,8 @@ METRICS = tuple(value for value in tuple(globals().values()) if isinstance(value
 
 Labels = tuple[str, ...]  # In the order of a metric's `labels`. An empty value means no such label.
 Point = tuple[Metric, Labels, float]
+
+
+def attributes(metric: Metric, labels: Labels, service: str) -> dict[str, str | int]:
+    pairs = zip((*metric.labels, SERVICE), (*labels, service), strict=True)
+    return {name: int(text) if name == SERVER_PORT else text for name, text in pairs if text}

@@ -1,8 +1,9 @@
-"""The OpenTelemetry route for metrics: the app's meter provider, or one of our own with OTLP behind it."""
+"""The OpenTelemetry route for metrics: the app's meter provider, or else OTLP from our own totals."""
 
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,8 +14,10 @@ from opentelemetry.metrics import Observation
 from meshtrace import faults, gil
 from meshtrace.export import names
 from meshtrace.export.names import Labels, Metric, Point
-from meshtrace.export.otlp import Shipper
 from meshtrace.export.providers import Providers, app_meter_provider
+from meshtrace.export.shipper import Shipper
+from meshtrace.export.sink import Wait
+from meshtrace.export.totals import Snapshot, Totals
 from meshtrace.export.waiting import within
 from meshtrace.records.verdict import FinishedRequest
 from meshtrace.settings import OtlpTarget
@@ -26,27 +29,29 @@ class OtelMetrics:
     _current: OtelMetrics | None = None
 
     def __init__(
-        self, target: OtlpTarget | None, providers: Providers, gauges: Callable[[], list[Point]]
+        self,
+        target: OtlpTarget | None,
+        providers: Providers,
+        totals: Totals,
+        gauges: Callable[[], list[Point]],
     ) -> None:
         self._service = providers.service
         self._gauges = gauges
         self._joined: Any = None
         self._adders: dict[Metric, Callable[..., None]] = {}
         self._attributes: dict[tuple[Metric, Labels], dict[str, str | int]] = {}
-        self._reader: Any = None
-        self._shipper: Shipper | None = None
+        self._pusher: _Pusher | None = None
         OtelMetrics._current = self
         self.follow_provider()
         if target and not self._joined:
-            self._reader = _reader()
-            self._own = _own_provider(providers, self._reader)
-            self._use(self._own)
-            self._shipper = Shipper("metrics", target, self._ship)
+            self._pusher = _Pusher(target, providers, totals, gauges)
 
     def follow_provider(self) -> None:
         if not self._joined and (provider := app_meter_provider()):
             self._joined = provider
             self._use(provider)
+            if self._pusher:
+                self._pusher.hand_over()
 
     def record(self, points: Sequence[Point], report: FinishedRequest | None) -> None:
         if not self._adders:
@@ -56,24 +61,30 @@ class OtelMetrics:
             flags = trace.TraceFlags(trace.TraceFlags.SAMPLED)
             root = trace.SpanContext(report.trace_id, report.identities[0].span_id, False, flags)
             exemplar = trace.set_span_in_context(trace.NonRecordingSpan(root))
-        if report and self._joined and _calls_are_metered(report):
+        if report and _calls_are_metered(report):
             points = [point for point in points if not point[0].name.startswith("gen_ai.")]
         for metric, labels, value in points:
             gil.give_way()
             attributes = self._attributes.get((metric, labels))
             if attributes is None:
-                attributes = self._attributes[metric, labels] = self._attributes_of(metric, labels)
+                attributes = self._attributes[metric, labels] = names.attributes(
+                    metric, labels, self._service
+                )
             self._adders[metric](value, attributes, exemplar if metric.has_exemplars else None)
 
-    def flush(self, timeout_s: float) -> bool:
-        if self._shipper and not self._joined:
-            return self._shipper.flush(timeout_s)
-        return within(timeout_s, getattr(self._joined, "force_flush", None))
+    def ask_to_flush(self) -> Wait:
+        own = self._pusher.shipper.ask_to_flush() if self._pusher else None
+        theirs = partial(within, force_flush=getattr(self._joined, "force_flush", None))
+        return own if own and not self._joined else theirs
+
+    @property
+    def is_behind(self) -> bool:
+        return self._pusher is not None and self._pusher.is_behind
 
     def close(self) -> None:
         self.abandon()
-        if self._shipper:
-            self._shipper.stop()
+        if self._pusher:
+            self._pusher.shipper.stop()
 
     def abandon(self) -> None:
         if OtelMetrics._current is self:
@@ -102,42 +113,55 @@ class OtelMetrics:
         if not self or not points:
             return []
         return [
-            Observation(value, self._attributes_of(one, labels))
+            Observation(value, names.attributes(one, labels, self._service))
             for one, labels, value in points
             if one is metric
         ]
 
-    def _attributes_of(self, metric: Metric, labels: Labels) -> dict[str, str | int]:
-        pairs = zip((*metric.labels, names.SERVICE), (*labels, self._service), strict=True)
-        return {name: int(text) if name == names.SERVER_PORT else text for name, text in pairs if text}
+
+class _Pusher:
+    def __init__(
+        self, target: OtlpTarget, providers: Providers, totals: Totals, gauges: Callable[[], list[Point]]
+    ) -> None:
+        from meshtrace.export import otlp, otlp_messages  # Only an app that uses OTLP pays for protobuf.
+
+        self._encode = partial(
+            otlp_messages.metrics_request, providers.resource.attributes, providers.service
+        )
+        self._sender = otlp.Sender("metrics", target)
+        self._totals, self._gauges = totals, gauges
+        preference = os.environ.get("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "")
+        self._delta = preference.strip().lower() in ("delta", "lowmemory")
+        self._since_ns = time.time_ns()
+        self._sent: Snapshot = {}
+        self._sent_changes = 0
+        self._last: Snapshot | None = None
+        self.shipper = Shipper("otlp-metrics", self._ship, target.interval_s)
+
+    @property
+    def is_behind(self) -> bool:
+        return self._last is None and self._sent_changes != self._totals.changes
+
+    def hand_over(self) -> None:
+        """What was counted before the app set its provider goes out one last time."""
+        self._last = self._totals.snapshot()
+        self.shipper.hurry()
 
     def _ship(self) -> bool:
-        if self._joined and not self._reader:
+        last, changes, taken_ns = self._last, self._totals.changes, time.time_ns()
+        if last is not None and self._sent is last:
             return True
-        data = self._reader.get_metrics_data()
-        if self._joined:  # What was counted before the app set its provider goes out this one last time.
-            self._reader = None
-        if data is None or self._shipper is None or self._shipper.export(data):
-            return True
-        faults.drop("otlp_metric_export")
-        return False
+        now = self._totals.snapshot() if last is None else last
+        totals = {key: series.since(self._sent.get(key), delta=self._delta) for key, series in now.items()}
+        message = self._encode(totals, self._gauges() if last is None else (), self._since_ns, self._delta)
+        if not self._sender.send(message, self.shipper.stopped):
+            faults.drop("otlp_metric_export")
+            return False
+        self._sent, self._sent_changes = now, changes
+        self._since_ns = taken_ns if self._delta else self._since_ns
+        return True
 
 
 def _calls_are_metered(report: FinishedRequest) -> bool:
     spans = zip(report.assessment.timeline.spans, report.identities, strict=True)
     return any(identity.metered for span, identity in spans if span.call)
-
-
-def _reader() -> Any:
-    from opentelemetry.sdk.metrics import Counter, Histogram
-    from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
-
-    preference = os.environ.get("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "").strip().lower()
-    deltas: list[type] = [Counter, Histogram] if preference in ("delta", "lowmemory") else []
-    return InMemoryMetricReader(dict.fromkeys(deltas, AggregationTemporality.DELTA))
-
-
-def _own_provider(providers: Providers, reader: Any) -> Any:
-    from opentelemetry.sdk.metrics import MeterProvider
-
-    return MeterProvider([reader], providers.resource, shutdown_on_exit=False)

@@ -1,126 +1,148 @@
-"""Sends to a Collector from a thread of its own, so that nothing ever waits for the network.
+"""Sends OTLP's messages to a Collector, by HTTP or gRPC.
 
-The SDK's batch processor and periodic reader would do, but they ignore timeouts and count no failures.
+The SDK's exporters take only its own spans, which cost several times as much to build. They also draw their
+jitter from the app's `random`, and log each retry with the endpoint's URL.
 """
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import logging
+import base64
+import gzip
+import http.client
 import random
-import sys
+import ssl
 import threading
 import time
+import urllib.error
+import urllib.request
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import unquote, urlsplit
 
-from meshtrace import faults, gil
+from opentelemetry.util.re import parse_env_headers
+
+from meshtrace import faults
 from meshtrace.settings import OtlpTarget
+from meshtrace.version import __version__
 
 Signal = Literal["traces", "metrics"]
+Answer = Literal["accepted", "try again", "refused"]
 
-_THREAD = "meshtrace-otlp"
-_PACKAGE = "opentelemetry.exporter.otlp"
-_EXPORTERS = {
-    "traces": ("trace_exporter", "OTLPSpanExporter"),
-    "metrics": ("metric_exporter", "OTLPMetricExporter"),
-}
+_SERVICES = {"traces": "trace.v1.TraceService", "metrics": "metrics.v1.MetricsService"}
+_PACKERS: dict[str, Callable[[bytes], bytes]] = {"gzip": gzip.compress, "deflate": zlib.compress}
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PASSING_CODES = ("CANCELLED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "ABORTED", "UNAVAILABLE")
+_FIRST_BACK_OFF_S = 1.0
 
 
-class Shipper:
-    """Calls `work` at each interval, and on demand. `work` sends through `export`, and says if all went."""
-
-    def __init__(self, signal: Signal, target: OtlpTarget, work: Callable[[], bool]) -> None:
-        # Imported now: the first export may come while the interpreter is shutting down.
-        self._exporter_class = _exporter_class(signal, target)
-        if target.protocol != "grpc":  # It imports its HTTP library only when one is made.
-            with contextlib.suppress(Exception):
-                self._exporter_class().shutdown()
-        _tame_exporters()
-        self._exporter: Any = None  # Made late, so that a parent which only forks opens no connection.
+class Sender:
+    def __init__(self, signal: Signal, target: OtlpTarget) -> None:
         self._signal = signal
-        self._interval_s = target.interval_s
-        self._work = work
-        self._changed = threading.Condition()
-        self._awaited = threading.Event()
-        self._asked = self._served = 0
-        self._delivered = True
-        self._stopped = False
-        threading.Thread(target=self._run, name=f"{_THREAD}-{signal}", daemon=True).start()
+        self._timeout_s = target.timeout_s
+        self._random = random.Random()
+        self.attempt = _Grpc(signal, target).send if target.protocol == "grpc" else _Http(target).send
 
-    def export(self, payload: Any) -> bool:
-        try:
-            self._exporter = self._exporter or self._exporter_class()
-            sent = bool(self._exporter.export(payload).name == "SUCCESS")
-        except Exception:  # Some releases let a connection error through.
-            sent = False
-        if not sent and not self._stopped:
+    def send(self, message: bytes, stopped: threading.Event) -> bool:
+        deadline, back_off_s = time.monotonic() + self._timeout_s, _FIRST_BACK_OFF_S
+        while (answer := self.attempt(message, max(deadline - time.monotonic(), 0.01))) == "try again":
+            pause_s, back_off_s = back_off_s * self._random.uniform(0.8, 1.2), 2 * back_off_s
+            if time.monotonic() + pause_s >= deadline or stopped.wait(pause_s):
+                break
+        if answer != "accepted" and not stopped.is_set():
             faults.warn_once(
                 f"otlp {self._signal}",
                 f"the OTLP endpoint did not accept the {self._signal}. Run `meshtrace doctor` to check it. "
                 "Losses are counted in meshtrace_dropped_total.",
             )
-        return sent
-
-    def hurry(self) -> int:
-        with self._changed:
-            self._asked += 1
-            self._changed.notify_all()
-            return self._asked
-
-    def flush(self, timeout_s: float) -> bool:
-        with self._changed:
-            self._awaited.set()
-            turn = self.hurry()
-            return self._changed.wait_for(lambda: self._served >= turn, timeout_s) and self._delivered
-
-    def stop(self) -> None:
-        self._stopped = True
-        self.hurry()
-
-    def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._asked > self._served or self._stopped, self._interval_s)
-                turn, due_ns = self._asked, 0 if self._awaited.is_set() else time.monotonic_ns()
-                self._awaited.clear()
-            if self._stopped:
-                break
-            with gil.patiently(due_ns, self._awaited):
-                delivered = bool(faults.guarded(self._work)())
-            with self._changed:
-                self._served, self._delivered = turn, delivered
-                self._changed.notify_all()
-        if self._exporter:
-            faults.guarded(self._exporter.shutdown)()
+        return answer == "accepted"
 
 
 def answers(signal: Signal, target: OtlpTarget) -> bool:
     """Whether the endpoint takes an empty export, with the configured headers and certificates."""
-    from opentelemetry.sdk.metrics.export import MetricsData
-
-    try:
-        exporter = _exporter_class(signal, target)(timeout=2)
-        return bool(exporter.export([] if signal == "traces" else MetricsData([])).name == "SUCCESS")
-    except Exception:
-        return False
+    return Sender(signal, target).attempt(b"", 2) == "accepted"
 
 
-def _exporter_class(signal: Signal, target: OtlpTarget) -> Any:
-    module, class_name = _EXPORTERS[signal]
-    transport = "grpc" if target.protocol == "grpc" else "http"
-    return getattr(importlib.import_module(f"{_PACKAGE}.proto.{transport}.{module}"), class_name)
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """urllib would follow one with a GET, and with the credentials."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
 
 
-def _not_ours(record: logging.LogRecord) -> bool:
-    return not (record.threadName or "").startswith(_THREAD)
+class _Http:
+    def __init__(self, target: OtlpTarget) -> None:
+        self._target = target
+        url = urlsplit(target.endpoint)
+        self._url = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
+        self._headers = {"content-type": "application/x-protobuf", "user-agent": f"meshtrace/{__version__}"}
+        if url.username:
+            pair = f"{unquote(url.username)}:{unquote(url.password or '')}"
+            self._headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+        if target.compression in _PACKERS:
+            self._headers["content-encoding"] = target.compression
+        self._headers |= parse_env_headers(target.headers, liberal=True)
+        self._opener: urllib.request.OpenerDirector | None = None
+
+    def send(self, message: bytes, timeout_s: float) -> Answer:
+        packed = _PACKERS.get(self._target.compression, bytes)(message)
+        try:
+            self._opener = self._opener or self._open()
+            self._opener.open(
+                urllib.request.Request(self._url, packed, self._headers), timeout=timeout_s
+            ).close()
+        except urllib.error.HTTPError as error:
+            error.close()
+            return "try again" if error.code in _PASSING_STATUSES else "refused"
+        except (OSError, http.client.HTTPException):
+            return "try again"
+        except ValueError:  # A header that HTTP does not allow.
+            return "refused"
+        return "accepted"
+
+    def _open(self) -> urllib.request.OpenerDirector:
+        target, tls = self._target, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if self._url.startswith("https"):
+            tls = ssl.create_default_context(cafile=target.certificate)
+            if target.client_certificate:
+                tls.load_cert_chain(target.client_certificate, target.client_key)
+        return urllib.request.build_opener(_NoRedirects, urllib.request.HTTPSHandler(context=tls))
 
 
-def _tame_exporters() -> None:
-    """They log every retry with the endpoint's URL, and draw their jitter from the app's `random`."""
-    for name, module in tuple(sys.modules.items()):
-        if name.startswith(_PACKAGE):
-            logging.getLogger(name).addFilter(_not_ours)
-            if getattr(module, "random", None) is random:
-                vars(module)["random"] = random.Random()
+class _Grpc:
+    def __init__(self, signal: Signal, target: OtlpTarget) -> None:
+        # Imported now: the first export may come while the interpreter is shutting down.
+        import grpc
+        import grpc._channel
+
+        self._grpc = grpc
+        self._target = target
+        self._method = f"/opentelemetry.proto.collector.{_SERVICES[signal]}/Export"
+        self._headers = tuple(parse_env_headers(target.headers, liberal=True).items())
+        self._channel: Any = None  # Made late, so that a parent which only forks opens no connection.
+
+    def send(self, message: bytes, timeout_s: float) -> Answer:
+        try:
+            self._channel = self._channel or self._connect()
+            self._channel.unary_unary(self._method)(message, timeout=timeout_s, metadata=self._headers)
+        except self._grpc.RpcError as error:
+            if (
+                error.code().name == "UNAVAILABLE"
+            ):  # gRPC's own back-off for a new connection grows to minutes.
+                channel, self._channel = self._channel, None
+                channel.close()
+            return "try again" if error.code().name in _PASSING_CODES else "refused"
+        except (OSError, ValueError):  # A certificate's file, or a header.
+            return "refused"
+        return "accepted"
+
+    def _connect(self) -> Any:
+        grpc, target = self._grpc, self._target
+        address = urlsplit(target.endpoint).netloc or target.endpoint
+        packing = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(target.compression)
+        if target.insecure:
+            return grpc.insecure_channel(address, compression=packing)
+        files = (target.certificate, target.client_key, target.client_certificate)
+        credentials = grpc.ssl_channel_credentials(*(file and Path(file).read_bytes() for file in files))
+        return grpc.secure_channel(address, credentials, compression=packing)

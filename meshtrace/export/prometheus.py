@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import prometheus_client
 from prometheus_client.core import Exemplar, GaugeMetricFamily
 from prometheus_client.core import Metric as Family
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from meshtrace import faults
 from meshtrace.export import names
-from meshtrace.export.http_server import HttpServer, metrics_app
+from meshtrace.export.http_server import HttpServer, WsgiApp, metrics_app
+from meshtrace.export.live import Live
 from meshtrace.export.names import Labels, Metric, Point
 from meshtrace.export.siblings import Siblings
-from meshtrace.records.verdict import FinishedRequest
+from meshtrace.export.totals import Series, Totals
 from meshtrace.settings import Settings
 
 # A sample's metric, its own name and its labels; then its value, and its exemplar's labels, value and time.
@@ -59,17 +62,24 @@ _DEFAULT_ENTRY = _DefaultRegistryEntry()
 
 class PrometheusMetrics(Collector):
     def __init__(
-        self, settings: Settings, service: str, gauges: Callable[[], list[Point]], siblings: Siblings | None
+        self,
+        settings: Settings,
+        service: str,
+        totals: Totals,
+        gauges: Callable[[], list[Point]],
+        siblings: Siblings | None,
+        live: Live,
     ) -> None:
         self._service = service
         self._gauges = gauges
-        self._instruments = {metric: _instrument(metric) for metric in _COUNTED.values()}
-        self._series: dict[tuple[Metric, Labels], Callable[..., None]] = {}
+        self._totals = totals
+        self._live = live
         self._address = settings.prometheus_host, settings.prometheus_port or 0
         self._siblings = siblings if settings.prometheus_port else None
         self._listener: HttpServer | None = None
         self._inherited: _Totals = {}  # The counts of workers that have ended.
-        self._unpublished = False
+        self._published = 0, 0  # The totals' changes, and the folder's generation.
+        self._last_seen: dict[str, Any] = {}  # Each living worker's rows, should the folder be deleted.
         self._merging = threading.Lock()
         if self._siblings:
             self.tick()
@@ -79,15 +89,12 @@ class PrometheusMetrics(Collector):
             _DEFAULT_ENTRY.registered = True
             prometheus_client.REGISTRY.register(_DEFAULT_ENTRY)
 
-    def record(self, points: Sequence[Point], report: FinishedRequest | None) -> None:
-        exemplar = {"trace_id": f"{report.trace_id:032x}"} if report and report.sampled else None
-        for metric, labels, value in points:
-            add = self._series.get((metric, labels))
-            if add is None:
-                child = self._instruments[metric].labels(*labels, self._service)
-                add = self._series[metric, labels] = child.inc if metric.kind == "counter" else child.observe
-            add(value, exemplar if metric.has_exemplars else None)
-        self._unpublished = True
+    def pages(self) -> WsgiApp:
+        return self._live.beside(metrics_app(self))
+
+    @property
+    def is_shared(self) -> bool:
+        return self._siblings is not None
 
     def collect(self) -> Iterable[Family]:
         try:
@@ -100,12 +107,14 @@ class PrometheusMetrics(Collector):
         siblings = self._siblings
         if siblings is None:
             return
-        if self._unpublished and not siblings.alone:
+        if self._published != (self._totals.changes, siblings.generation) and not siblings.alone:
             with self._merging:
                 self._publish(siblings)
+        if self._listener is not None and siblings.has_ended_members():
+            self._all_totals()  # Takes over their counts, and removes their files.
         if self._listener is None and siblings.leads():
             try:
-                self._listener = HttpServer(*self._address, metrics_app(self))
+                self._listener = HttpServer(*self._address, self.pages())
             except OSError as error:
                 host, port = self._address
                 reason = error.strerror or error
@@ -132,36 +141,43 @@ class PrometheusMetrics(Collector):
             if siblings := self._siblings:
                 ended = []
                 for other, rows, has_ended in siblings.read("counts"):
-                    _add(self._inherited if has_ended else living, _from_rows(rows or ()))
+                    self._last_seen[other] = rows or self._last_seen.get(other, ())
                     ended += [other] if has_ended else []
                 for other in ended:
+                    _add(self._inherited, _from_rows(self._last_seen.pop(other)))
                     siblings.forget(other)
+                for rows in self._last_seen.values():
+                    _add(living, _from_rows(rows))
                 if ended:
                     self._publish(siblings)
             return _add(self._own_totals(), living.items())
 
     def _own_totals(self) -> _Totals:
         totals = dict(self._inherited)
-        for metric, instrument in self._instruments.items():
-            samples = (sample for family in instrument.collect() for sample in family.samples)
-            own = (
-                ((metric.name, s.name, tuple(s.labels.items())), (s.value, s.exemplar))
-                for s in samples
-                if not s.name.endswith("_created")  # OTLP has no such series.
-            )
-            _add(totals, own)
+        for (metric, labels), series in self._totals.snapshot().items():
+            _add(totals, _samples(metric, (*labels, self._service), series))
         return totals
 
     def _publish(self, siblings: Siblings) -> None:
-        self._unpublished = False
+        self._published = self._totals.changes, siblings.generation
         siblings.publish("counts", list(self._own_totals().items()))
 
 
-def _instrument(metric: Metric) -> Any:
-    arguments = metric.prometheus_name, metric.description, _label_names(metric)
+def _samples(metric: Metric, values: Labels, series: Series) -> Iterator[tuple[_Key, tuple[float, Any]]]:
+    name, labels = metric.prometheus_name, tuple(zip(_label_names(metric), values, strict=True))
     if metric.kind == "counter":
-        return prometheus_client.Counter(*arguments, registry=None)
-    return prometheus_client.Histogram(*arguments, registry=None, buckets=metric.buckets)
+        yield (metric.name, name, labels), (float(series.sum), None)
+        return
+    so_far = 0.0
+    for bucket, (bound, count) in enumerate(zip((*metric.buckets, math.inf), series.counts, strict=True)):
+        so_far, exemplar = so_far + count, None
+        if bucket in series.exemplars:
+            value, (trace_id, _, at_s) = series.exemplars[bucket]
+            exemplar = {"trace_id": f"{trace_id:032x}"}, value, at_s
+        limit = ("le", floatToGoString(bound))  # type: ignore[no-untyped-call]
+        yield (metric.name, f"{name}_bucket", (*labels, limit)), (so_far, exemplar)
+    yield (metric.name, f"{name}_count", labels), (so_far, None)
+    yield (metric.name, f"{name}_sum", labels), (float(series.sum), None)
 
 
 def _from_rows(rows: Iterable[Any]) -> Iterator[tuple[_Key, tuple[float, Any]]]:

@@ -12,15 +12,19 @@ import os
 import stat
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from meshtrace import faults
+
 if sys.platform != "win32":
     import fcntl
 
 _MEMBERS, _LEADER = "members", "leader"
+_LEADER_S_HEAD_START_S = 3.0  # It still has the port.
 
 
 class Siblings:
@@ -28,25 +32,60 @@ class Siblings:
         self._id = uuid.uuid4().hex
         self._locks: dict[str, int] = {}
         self._folder: Path | None = None
+        self._key = key
+        self._program = [os.getcwd() if os.path.exists(".") else "", *map(str, getattr(sys, "argv", ()))]
+        self._may_lead_at = 0.0
+        self.generation = 0  # Grows when the folder is made anew, and all must be published again.
+        self._try_to_join()
+
+    def tend(self, *, keeps_the_ended: bool) -> None:
+        """About once a second. Where the ended workers' counts are kept, whoever reads them removes them."""
+        if self._folder is None:
+            return
+        if not self._path(f"{self._id}.alive").exists():  # A cleaner of temporary files has been here.
+            led = _LEADER in self._locks
+            self.abandon()
+            self._try_to_join()
+            self.generation += 1
+            self._may_lead_at = 0 if led else time.monotonic() + _LEADER_S_HEAD_START_S
+        if not self.leads():
+            return
+        for other, program, ended in self.read("program"):
+            if ended and not keeps_the_ended:
+                self.forget(other)
+            elif keeps_the_ended and not ended and program not in (None, _digest(self._program)):
+                faults.warn_once(
+                    "siblings",
+                    "another program on this host has the same service name and Prometheus port, so the two "
+                    "programs' metrics are added together. If they are two apps, give each its own port.",
+                )
+
+    def has_ended_members(self) -> bool:
+        return any(ended for _, _, ended in self.read("program"))
+
+    def _try_to_join(self) -> None:
         if sys.platform != "win32":
             try:
-                self._join(key)
+                self._join(self._key)
             except OSError:  # With no writable temporary folder, each process stands alone.
                 self.abandon()
+            self.publish("program", _digest(self._program))
 
     @property
     def alone(self) -> bool:
         return not self._others()
 
     def leads(self) -> bool:
-        if self._folder is None or _LEADER in self._locks or self._hold(_LEADER):
+        if self._folder is None or _LEADER in self._locks:
+            return True
+        if time.monotonic() >= self._may_lead_at and self._hold(_LEADER):
             return True
         return not self._folder.is_dir()  # A cleaner of temporary files has removed it.
 
     def publish(self, topic: str, value: Any) -> None:
         if folder := self._folder:
             with contextlib.suppress(OSError):
-                draft = folder / f"{self._id}.draft"
+                draft = folder / f"{self._id}.{topic}-draft"
                 draft.write_text(json.dumps(value), encoding="utf-8")
                 draft.replace(folder / f"{self._id}.{topic}")
 
@@ -79,8 +118,7 @@ class Siblings:
             self._release(name)
 
     def _join(self, key: str) -> None:
-        digest = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]
-        folder = Path(tempfile.gettempdir(), f"meshtrace-{os.getuid()}-{digest}")
+        folder = Path(tempfile.gettempdir(), f"meshtrace-{os.getuid()}-{_digest([key])}")
         folder.mkdir(mode=0o700, exist_ok=True)
         found = folder.lstat()
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
@@ -128,3 +166,7 @@ class Siblings:
         for path in self._folder.iterdir() if self._folder else ():
             if path.name not in keep:
                 path.unlink(missing_ok=True)
+
+
+def _digest(texts: list[str]) -> str:
+    return hashlib.sha256("\0".join(texts).encode(errors="replace")).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""What an output is. Only the worker calls one, apart from `flush` and `abandon`."""
+"""What an output is. Only the worker calls one, apart from `ask_to_flush`, `undelivered` and `abandon`."""
 
 from __future__ import annotations
 
@@ -7,18 +7,23 @@ from collections.abc import Callable, Sequence
 from meshtrace.records.verdict import FinishedRequest
 
 Subscriber = Callable[[Sequence[FinishedRequest]], object]  # The worker calls it with each batch.
+Wait = Callable[[float], bool]  # Takes a timeout, and gives whether all had left the process by then.
 
 
 class Sink:
     def write(self, reports: Sequence[FinishedRequest]) -> None:
+        """Must not block."""
         raise NotImplementedError
 
     def tick(self) -> None:
         """Called about once a second, with or without requests."""
 
-    def flush(self, timeout_s: float) -> bool:
-        """Whether all that was written has left the process in time."""
-        return True
+    def ask_to_flush(self) -> Wait:
+        raise NotImplementedError
+
+    def undelivered(self) -> str:
+        """What would be lost if the process ended now, or nothing."""
+        return ""
 
     def close(self) -> None:
         """Must not block."""

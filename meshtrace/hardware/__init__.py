@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+
 from meshtrace.hardware import gpu
 from meshtrace.hardware.host.cgroup import ContainerSource
 from meshtrace.hardware.host.perf import MemoryControllerSource
@@ -11,13 +13,18 @@ from meshtrace.hardware.host.system import HostSource
 from meshtrace.hardware.source import Source
 
 
-def host_sources() -> list[Source]:
+def host_sources(
+    engine_pids: Callable[[], Collection[int]] = tuple, *, whole_host: bool = False
+) -> list[Source]:
     """Where two give the same figure, the later one wins. GPUs add up."""
+    gpus = [source() for source in gpu.SOURCES]
+    for source in gpus:
+        source.engine_pids = engine_pids
     return [
         HostSource(),
-        ContainerSource(),
+        *([] if whole_host else [ContainerSource()]),
         PressureSource(),
         ResctrlSource(),
         MemoryControllerSource(),
-        *(source() for source in gpu.SOURCES),
+        *gpus,
     ]

@@ -19,10 +19,15 @@ INTEGRATIONS: dict[str, dict[str, str]] = {
     "llama_cpp": {"llama_cpp.llama": "llama_cpp_hook:install"},
     "threads": {
         "threading": "threads:install_threads",
-        "concurrent.futures.thread": "threads:install_pools",
+        "concurrent.futures.thread": "threads:install_executors",
+        "multiprocessing.pool": "threads:install_pools",
+        "queue": "threads:install_queues",
         "anyio.to_thread": "threads:install_anyio",
     },
-    "multiprocessing": {"multiprocessing.pool": "process_pools:install"},
+    "multiprocessing": {
+        "os": "child_processes:install_exit",
+        "multiprocessing.process": "child_processes:install_terminate",
+    },
     "opentelemetry": {"opentelemetry.sdk.trace": "otel_spans:install"},
     "langchain": {
         "langgraph.pregel": "frameworks.langchain:install_graphs",
@@ -48,3 +53,14 @@ INTEGRATIONS: dict[str, dict[str, str]] = {
         "gunicorn.workers.base": "servers.hooks:install_gunicorn",
     },
 }
+
+# These only help a request that something else has begun.
+_PASSIVE = ("dns", "threads", "multiprocessing", "mcp")
+# Their processes may run every request in a child, and must still serve the children's metrics.
+_PARENTS = ("multiprocessing.pool", "concurrent.futures.process", "rq", "celery")
+
+
+def first_signs() -> list[str]:
+    """The modules whose import makes `meshtrace run` start."""
+    active = (module for name, modules in INTEGRATIONS.items() if name not in _PASSIVE for module in modules)
+    return ["meshtrace", *active, *_PARENTS]

@@ -32,6 +32,7 @@ class _Exchange:
 
 def install(client: Any, patches: Patches) -> None:
     patches.wrap(client.HTTPConnection, "putrequest", _put_request)
+    patches.wrap(client.HTTPConnection, "endheaders", _end_headers)
     patches.wrap(client.HTTPConnection, "connect", connect)
     patches.wrap(client.HTTPConnection, "send", _send)
     patches.wrap(client.HTTPConnection, "getresponse", _get_response)
@@ -75,6 +76,21 @@ def _start(connection: Any, method: str, target: str, body: object) -> HttpCall 
     if tunnel_host := getattr(connection, "_tunnel_host", None):
         return start(method, scheme, tunnel_host, connection._tunnel_port, target, body)
     return start(method, scheme, connection.host, connection.port, target, body)
+
+
+def _end_headers(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The body is known here, so a call that cannot connect still names its model."""
+    exchange: _Exchange | None = getattr(connection, _EXCHANGE, None)
+    body = argument(args, kwargs, 0, "message_body")
+    if (
+        exchange
+        and exchange.call
+        and not (exchange.has_body or exchange.other_post)
+        and isinstance(body, bytes)
+    ):
+        exchange.has_body = True
+        exchange.call.sent(body)
+    return wrapped(*args, **kwargs)
 
 
 def connect(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

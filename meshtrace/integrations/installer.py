@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import os
+import sys
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from types import ModuleType
 
 import wrapt
@@ -16,7 +19,10 @@ from meshtrace.integrations.patches import Patches
 class Integrations:
     """Patches each library when it is imported, or at once if it already is. It imports none itself."""
 
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(
+        self, names: Collection[str], importing: Callable[[], AbstractContextManager[object]]
+    ) -> None:
+        self._importing = importing
         self._installed: list[Patches] = []
         self._removed = False
         for name in names:
@@ -30,12 +36,14 @@ class Integrations:
 
     def _hook(self, installer: str) -> Callable[[ModuleType], None]:
         def install(library: ModuleType) -> None:
-            if self._removed:
+            if self._removed or _is_the_app_s_own(library):
                 return
             file, _, function = installer.partition(":")
             patches = Patches()
             try:
-                getattr(importlib.import_module(f"{__package__}.{file}"), function)(library, patches)
+                with self._importing():
+                    tap = importlib.import_module(f"{__package__}.{file}")
+                getattr(tap, function)(library, patches)
                 self._installed.append(patches)
             except Exception as error:  # This runs inside the app's own `import`.
                 patches.undo()
@@ -46,3 +54,10 @@ class Integrations:
                 )
 
         return install
+
+
+def _is_the_app_s_own(module: ModuleType) -> bool:
+    """Such as a queue.py beside the script, which hides Python's."""
+    is_named_so = module.__name__ in sys.stdlib_module_names
+    folder = os.path.dirname(getattr(module, "__file__", None) or os.__file__)
+    return is_named_so and folder != os.path.dirname(os.__file__)

@@ -20,11 +20,11 @@ _FEW_LINES = 4 * _KEPT_FRAMES  # An event may take up to four lines.
 _DONE = b"[DONE]"
 _TEXT = re.compile(rb'"(?:content|response|text)":\s*"[^"]|output_text\.delta"')
 _REASONING = re.compile(rb'"(?:thinking|reasoning|reasoning_content)":\s*"[^"]|reasoning\w*\.delta"')
-_TOOL_CALL = re.compile(
+TOOL_CALL = re.compile(
     rb'"tool_calls":\s*\[\s*\{|function_call_arguments|"type":\s*"(?:tool_use|input_json_delta)"'
 )
 _TOKEN = re.compile(
-    b"|".join((_TEXT.pattern, _REASONING.pattern, _TOOL_CALL.pattern, rb'"(?:refusal|delta|token)":\s*"[^"]'))
+    b"|".join((_TEXT.pattern, _REASONING.pattern, TOOL_CALL.pattern, rb'"(?:refusal|delta|token)":\s*"[^"]'))
 )
 # What sets a frame with figures or an ending apart from one that only holds a token.
 _FIGURES = re.compile(
@@ -75,10 +75,9 @@ class Frames:
             self._grow(self._partial, lines[0])
             lines[0] = bytes(self._partial)
             self._partial.clear()
-        if len(lines) > _FEW_LINES and self.first_text_ns is not None:
-            whole = data + lines[0]
-            if b"error" not in whole and not _NAME.search(whole):
-                lines = self._count_all_but_the_last(lines)
+        in_bulk = len(lines) > _FEW_LINES and self.first_text_ns is not None
+        if in_bulk and not any(b"error" in part or b'"name"' in part for part in (data, lines[0])):
+            lines = self._count_all_but_the_last(lines)
         for line in lines:
             if line:
                 self._take_line(line, at_ns)
@@ -142,7 +141,7 @@ class Frames:
             self._opening = payload
         self._tail.append((payload, at_ns))
         self._note_tools(payload)
-        if _ERROR.match(payload):
+        if b"error" in payload and _ERROR.match(payload):
             self._failed = True
         elif self._route.operation == PULL:  # Its largest layer is long gone by the last frames.
             self._route.read(parse(payload) or {}, self._pulled)
@@ -156,10 +155,10 @@ class Frames:
                 self.reasoning_frames += 1
             if self.first_token_ns is None:
                 self.first_token_ns = at_ns
-                self.first_token_is_tool_call = not self.first_text_ns and bool(_TOOL_CALL.search(payload))
+                self.first_token_is_tool_call = not self.first_text_ns and bool(TOOL_CALL.search(payload))
 
     def _note_tools(self, payload: bytes) -> None:
-        if _NAME.search(payload) and len(self.tools) < _MOST_TOOLS:
+        if b'"name"' in payload and _NAME.search(payload) and len(self.tools) < _MOST_TOOLS:
             self.tools.update(tool_calls.asked_for(parse(payload) or {}))
 
     @staticmethod

@@ -24,12 +24,11 @@ def offered(asked: Json) -> frozenset[str]:
     return frozenset(filter(None, (name(tool, "name") for tool in tools)))
 
 
-def carries_a_result(asked: Json) -> bool:
+def carries_a_result(messages: list[Json]) -> bool:
     """Whether a tool's result follows the model's last turn."""
-    messages = reversed(children(asked, "messages") + children(asked, "input"))
     return any(
         message.get("role") == "tool"
         or message.get("type") == "function_call_output"
         or any(block.get("type") == "tool_result" for block in children(message, "content"))
-        for message in takewhile(lambda message: message.get("role") != "assistant", messages)
+        for message in takewhile(lambda message: message.get("role") != "assistant", reversed(messages))
     )

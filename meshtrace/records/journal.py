@@ -15,6 +15,7 @@ from meshtrace.json_fields import Json, child, children, count
 from meshtrace.records.codec import DecodeError, decode, encode
 from meshtrace.records.conditions import Conditions, CpuConditions, GpuConditions, ModelKey, ModelRun
 from meshtrace.records.model import KvLayers, ModelFacts
+from meshtrace.records.objectives import Objective
 from meshtrace.records.timeline import (
     EMBEDDINGS,
     IN_PROCESS,
@@ -43,6 +44,7 @@ class Entry:
     service: str = ""
     bundle: str | None = None
     trace_id: str | None = None
+    objective: Objective | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,7 @@ class Header:
     first_useful_s: float | None = None
     phases_s: Mapping[Phase, float] = field(default_factory=dict)
     diagnosis: Verdict | None = None
+    objective: Objective | None = None
     session: str | None = None
     connection: str | None = None
     has_duration: bool = True  # Other programs log a failure without one.
@@ -134,6 +137,8 @@ def to_json(entry: Entry) -> Json:
         ],
         "clock_ns": root.start_ns,
     }
+    if entry.objective:
+        line["objective"] = encode(entry.objective)
     if root.error_type:
         line["error_type"] = root.error_type
     others: Json = encode(replace(timeline, spans=(), started_unix_ns=0, first_useful_ns=None))
@@ -250,7 +255,7 @@ class Line:
         diagnosis, usage = decode(Diagnosis, described, "diagnosis"), self.readings()
         runs = dict(_runs(stored["models"]) if "models" in stored else _released_runs(spans, listed, usage))
         assessment = Assessment(timeline, critical_ns, phases_ns, diagnosis, usage, runs)
-        return Entry(assessment, header.service, header.bundle, header.trace_id)
+        return Entry(assessment, header.service, header.bundle, header.trace_id, header.objective)
 
 
 def known_phase(phase: Phase) -> Phase:

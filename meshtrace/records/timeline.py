@@ -165,6 +165,7 @@ class Span:
     unlisted_pauses_ns: int = 0  # A stored span may have only the sum of its pauses.
     cpu_ns: int | None = None  # The CPU time that the process used in it, outside its children.
     retried: bool = False  # One of several attempts that failed, or the back-off after one.
+    retrieves: bool = False  # A framework's retriever.
     profile: Profile | None = None
     blocked: Blocked | None = None
 
@@ -193,6 +194,7 @@ class Timeline:
     ahead_ns: Mapping[Phase, int] = field(default_factory=dict)  # Work of those it waited behind.
     session: str | None = None
     connection: str | None = None  # Shared by the turns of one WebSocket.
+    remote: bool = False  # Seen by the proxy, which knows nothing of the client but its calls.
 
     @property
     def root(self) -> Span:

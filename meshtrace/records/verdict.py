@@ -59,6 +59,7 @@ class Diagnosis:
     warnings: tuple[str, ...] = ()
     breakdown: tuple[Part, ...] = ()  # The largest first. They sum to the request's wall time.
     actions: tuple[Action, ...] = ()  # The best first. `levers` has their texts.
+    subject: str = ""  # The tool, service, function or model that the cause is about.
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,3 +107,4 @@ class FinishedRequest:
     trace_state: Any = None
     remote_parent: bool = False
     local_engine: bool = True  # Its hardware figures are this host's.
+    stage_spans: bool = True  # False where the worker is shedding its work.

@@ -32,7 +32,7 @@ def compare(before: Agents, after: Agents, max_regression: float | None = None) 
         pairs = [(*before.values(), *after.values())]  # type: ignore[list-item]
     if not pairs:
         raise InputError(f"no agent is on both sides. A has {', '.join(before)}. B has {', '.join(after)}")
-    rows = sum(5 + len(_phases(*pair)) + len(_causes(*pair)) for pair in pairs)
+    rows = sum(5 + len(_phases(*pair)) + len(_causes(*pair)) + len(pair[0].objectives()) for pair in pairs)
     z = NormalDist().inv_cdf(1 - _FALSE_ALARMS / 2 / rows)
     agents = [_agent(*pair, z, max_regression) for pair in pairs]
     if max_regression is not None and all(agent["verdict"] == "too few requests" for agent in agents):
@@ -85,7 +85,9 @@ def _agent(before: Requests, after: Requests, z: float, max_regression: float | 
     accepts_more = acceptance["moved"] and acceptance["change"] > 0
     if accepts_more:  # Then all attempts take longer merely because fewer are refused.
         slower = [row for row in slower if row in of_accepted]
-    if acceptance["fell"] or slower:
+    objectives = _objectives(before, after, z)
+    missed = [row["objective"] for row in objectives if row["moved"] and row["change"] < 0]
+    if acceptance["fell"] or slower or missed:
         verdict = "worse"
     else:
         verdict = (
@@ -95,6 +97,7 @@ def _agent(before: Requests, after: Requests, z: float, max_regression: float | 
     failures = []
     if max_regression is not None:
         failures += ["the acceptance rate fell"] if acceptance["fell"] else []
+        failures += [f"fewer requests met the {kind} objective" for kind in missed]
         failures += [
             f"{row['name']} rose by more than {max_regression * 100:g}%"
             for row in slower
@@ -106,10 +109,22 @@ def _agent(before: Requests, after: Requests, z: float, max_regression: float | 
         "verdict": verdict,
         "failures": failures,
         "acceptance": acceptance,
+        "objectives": objectives,
         "latency_s": latency,
         "phases_s": sorted(phases, key=_largest_move_first),
         "causes_s": sorted(causes, key=_largest_move_first),
     }
+
+
+def _objectives(before: Requests, after: Requests, z: float) -> list[Row]:
+    """Those that are the same on both sides."""
+    earlier, later = before.objectives(), after.objectives()
+    return [
+        _row(f"{kind} within {limit_s:g} s", *(_rate(*side[kind, limit_s], z) for side in (earlier, later)))
+        | {"objective": kind, "limit_s": limit_s}
+        for kind, limit_s in earlier
+        if (kind, limit_s) in later
+    ]
 
 
 def _phases(*sides: Requests) -> list[str]:

@@ -8,11 +8,12 @@ import math
 import random
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import get_args
 
 from meshtrace.records.journal import Header, Line, known_phase, unix_time
+from meshtrace.records.objectives import Objective, of_agent
 from meshtrace.records.timeline import PHASES, Outcome
 from meshtrace.records.verdict import Part
 from meshtrace.report.conversations import Conversations
@@ -43,8 +44,13 @@ class PartColumn:
 
 
 class Requests:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, objectives: Mapping[str, Objective] | None = None) -> None:
+        """`objectives` take the place of those that the requests were recorded with."""
         self.name = name
+        self._objectives = objectives
+        self.judged: Counter[tuple[str, float, bool]] = (
+            Counter()
+        )  # By the kind, its limit, and whether it was met.
         self.durations_s = array("d")
         self.first_useful_s = array("d")
         self.started_at = array("d")
@@ -94,6 +100,7 @@ class Requests:
             self.untimed[request.outcome] += 1
             return
         self._add_verdict(request)
+        self._judge(request)
         self.conversations.add(len(self), request, line.tokens())
         keep = heapq.heappush if len(self.slowest_few) < _LISTED else heapq.heappushpop
         keep(self.slowest_few, (request.duration_s, -len(self), request))
@@ -113,6 +120,23 @@ class Requests:
                 self.figures[key] = [1, one.value, one.value]
         if self.slowest is None or request.duration_s > self.slowest.header.duration_s:
             self.slowest = line
+
+    def _judge(self, request: Header) -> None:
+        objective = of_agent(self._objectives, request.name) if self._objectives else request.objective
+        if objective and len(self.judged) < _MOST_KINDS:
+            for kind, met in objective.judge(request.outcome, request.duration_s, request.first_useful_s):
+                self.judged[kind, getattr(objective, f"{kind}_s"), met] += 1
+
+    def objectives(self) -> dict[tuple[str, float], tuple[int, int]]:
+        """How many met each, and of how many."""
+        counts = self.judged
+        return {
+            (kind, limit_s): (
+                counts[kind, limit_s, True],
+                counts[kind, limit_s, True] + counts[kind, limit_s, False],
+            )
+            for kind, limit_s, _ in sorted(counts)
+        }
 
     def _add_verdict(self, request: Header) -> None:
         if (verdict := request.diagnosis) is None:
@@ -156,8 +180,11 @@ class Requests:
 
 
 class Agents(dict[str, Requests]):
-    def __init__(self, selection: Selection | None = None) -> None:
+    def __init__(
+        self, selection: Selection | None = None, objectives: Mapping[str, Objective] | None = None
+    ) -> None:
         super().__init__()
+        self._objectives = objectives
         self.left_out = 0
         self._admits = selection.admits if selection and selection != Selection() else None
         self._ticket = random.Random(1).random
@@ -170,7 +197,7 @@ class Agents(dict[str, Requests]):
         name = line.header.name or "request"
         if name not in self and len(self) >= MOST_AGENTS:
             name = OTHER_AGENTS
-        requests = self[name] if name in self else Requests(name)
+        requests = self[name] if name in self else Requests(name, self._objectives)
         requests.add(line)
         self[name] = requests
         if line.header.has_duration:

@@ -60,6 +60,10 @@ def summarise(requests: Requests) -> dict[str, Any]:
         "typical": verdicts[0] if verdicts else None,
         "slowest_5_percent": next(iter(_verdicts(requests, slowest)), None),
         "warnings": dict(requests.warnings.most_common()),
+        "objectives": [
+            {"objective": kind, "limit_s": limit_s, "met": met, "of": count, "share": met / count}
+            for (kind, limit_s), (met, count) in requests.objectives().items()
+        ],
         "tokens": requests.conversations.tokens(),
         "turns": requests.conversations.turns(requests.started_at, durations_s),
         "slowest": [_listed(request) for *_, request in sorted(requests.slowest_few, reverse=True)],

@@ -20,6 +20,7 @@ LATENCIES = {
     "cold": "Cold (the model had to load)",
     "warm": "Warm",
 }
+OBJECTIVES = {"duration": "duration", "first_useful": "first useful content"}
 ABOUT_LEVERS = (
     "Savings are means over all the requests. Each assumes that one change alone, so they do not add up. "
     "To combine actions, give their [ids] to --what-if."
@@ -72,6 +73,14 @@ def tokens(agent: dict[str, Any]) -> str:
     uncounted = found["calls"] - found["counted_calls"]
     rest = f" The engine gave no counts for {uncounted:,} more." if uncounted else ""
     return f"Tokens: {found['input']:,} in{cached} and {found['output']:,} out, in {calls}.{rest}"
+
+
+def objectives(agent: dict[str, Any]) -> list[str]:
+    return [
+        f"Objective: {OBJECTIVES[one['objective']]} within {units.seconds(one['limit_s'])}. "
+        f"{one['met']:,} of {one['of']:,} requests met it ({one['share']:.1%})."
+        for one in agent["objectives"]
+    ]
 
 
 def turn(row: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -18,30 +18,39 @@ from meshtrace.calls.history import CallHistory
 from meshtrace.calls.sharing import BYTES_PER_TOKEN, Peer, sharing
 from meshtrace.discovery.service import Discovery
 from meshtrace.records.timeline import EMBEDDINGS, PULL
+from meshtrace.runtime.allowance import Detail
 from meshtrace.runtime.app_time import blocks_during
 from meshtrace.runtime.baseline_store import BaselineStore
+from meshtrace.tracing.backlog import Backlog
 from meshtrace.tracing.calls import Traffic, WireCall
 from meshtrace.tracing.spans import LiveRequest
 
 _REMEMBERED_PEERS = 512
+_MOST_ENDED = 16
 _MOST_PEERS = 128  # Of those that have ended, and of those in flight. The engine's metrics count all.
 
 
 class CallAnalyser:
-    def __init__(self, discovery: Discovery, baselines: BaselineStore) -> None:
+    def __init__(self, discovery: Discovery, baselines: BaselineStore, backlog: Backlog) -> None:
+        self._backlog = backlog
         self._baselines = baselines
         self._discovery = discovery
         self._history = CallHistory()
         self._peers: WeakKeyDictionary[Traffic, deque[Peer]] = WeakKeyDictionary()
 
-    def analyse_calls_of(self, request: LiveRequest) -> None:
-        calls = [span for span in request.spans if isinstance(span, WireCall) and span.end_ns]
-        ended = (call for traffic in {call.traffic for call in calls} for call in _take_ended(traffic))
+    def analyse(self, calls: Iterable[WireCall], detail: Detail) -> None:
         # In the order of their ends, which is the order in which the engine's caches saw them.
-        for call in sorted({*calls, *ended}, key=attrgetter("end_ns")):
+        for call in sorted(calls, key=attrgetter("end_ns")):
             if not call.taken:
                 gil.give_way()
+                if detail >= Detail.NO_PROMPT_ANALYSIS:
+                    call.forget_the_prompt()
                 self._analyse(call)
+
+    def analyse_calls_of(self, request: LiveRequest, detail: Detail) -> None:
+        calls = [span for span in request.spans if isinstance(span, WireCall) and span.end_ns]
+        others = {call.traffic for call in calls} if detail == Detail.FULL else ()
+        self.analyse({*calls, *(call for one in others for call in _take_ended(one, request.end_ns))}, detail)
         for call in calls:
             if (analysed := call.analysed) and analysed.call.operation not in (EMBEDDINGS, PULL):
                 own = analysed.as_peer(call.arrived_ns, call.end_ns, call.body_bytes)
@@ -50,6 +59,9 @@ class CallAnalyser:
 
     def _analyse(self, call: WireCall) -> None:
         exchange = call.take_exchange()
+        self._backlog.give_back(call)
+        if not call.request.remote:
+            self._discovery.claim(call.endpoint, exchange.request_body)
         analysed = call.analysed = analyse(exchange, self._history, self._surroundings(call))
         if analysed and analysed.call.operation not in (EMBEDDINGS, PULL) and not analysed.error_type:
             peers = self._peers.setdefault(call.traffic, deque(maxlen=_REMEMBERED_PEERS))
@@ -80,7 +92,8 @@ class CallAnalyser:
                 found += 1
                 yield peer
         now_ns = monotonic_ns()
-        just_ended = (call for ended in traffic.ended.copy() if (call := ended()))
+        # Those that had ended by its own end have been analysed, so only the next few can have overlapped it.
+        just_ended = [call for ended in tuple(islice(traffic.ended, _MOST_ENDED)) if (call := ended())]
         for call in islice((*traffic.in_flight.copy().values(), *just_ended), _MOST_PEERS):
             if call.arrived_ns < own.end_ns and not call.taken:
                 end_ns, tokens = call.end_ns or now_ns, call.body_bytes // BYTES_PER_TOKEN
@@ -89,8 +102,12 @@ class CallAnalyser:
                 yield Peer(call.arrived_ns, end_ns, tokens, *stages)
 
 
-def _take_ended(traffic: Traffic) -> Iterator[WireCall]:
-    for _ in range(len(traffic.ended)):
-        call = traffic.ended.popleft()()
+def _take_ended(traffic: Traffic, until_ns: int) -> Iterator[WireCall]:
+    """Those that ended much later cannot have shared the engine with it, and wait for their own turn."""
+    while traffic.ended:
+        call = traffic.ended[0]()
+        if call and call.arrived_ns > until_ns:
+            return
+        traffic.ended.popleft()
         if call and call.end_ns:  # One that is ending at this moment is analysed with its own request.
             yield call

@@ -4,31 +4,43 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
-from meshtrace import faults, tracing
+from meshtrace import faults, stderr, tracing
 from meshtrace.integrations.installer import Integrations
 from meshtrace.settings import Settings
 from meshtrace.tracing import context
 from meshtrace.tracing.recorder import Recorder
 
 if TYPE_CHECKING:
+    from meshtrace.export.http_server import WsgiApp
     from meshtrace.export.sink import Subscriber
     from meshtrace.runtime.services import Services
 
 EXIT_TIMEOUT_S = 1.5
+Importing = Callable[[], AbstractContextManager[object]]
 
 
 class Installation:
     current: Installation | None = None
     _hooked = False
 
-    def __init__(self, settings: Settings, *, unasked: bool = False, at_once: bool = True) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        unasked: bool = False,
+        at_once: bool = True,
+        importing: Importing = nullcontext,
+    ) -> None:
+        """Unless `at_once`, threads and outputs wait for a request, or for a server to load its app."""
         self.settings = settings
         self.unasked = unasked  # Started from outside the app's code, which may yet call `init()` itself.
+        self._importing = importing
         self._recorder = self._new_recorder()
         self._services: Services | None = None
         self.subscribers: list[Subscriber] = []  # Beside the configured outputs.
@@ -36,8 +48,9 @@ class Installation:
             self._start()
         else:
             self._recorder.on_first_request = faults.guarded(self._start)
-        self._integrations = Integrations(settings.instrument)
+        self._integrations = Integrations(settings.instrument, importing)
         self._exit_budget_s = EXIT_TIMEOUT_S
+        self._said_what_was_lost = False
         tracing.active, Installation.current = self._recorder, self
         atexit.register(self._at_exit)
         if not Installation._hooked:  # Neither hook can be removed, so each is added once.
@@ -47,10 +60,17 @@ class Installation:
             with suppress(AttributeError, RuntimeError):
                 threading._register_atexit(_before_exit_handlers)  # type: ignore[attr-defined]
 
+    def pages(self) -> WsgiApp:
+        assert self._services
+        return self._services.metrics.pages()
+
+    def start_now(self) -> None:
+        self._recorder.start_services()
+
     def flush(self, timeout_s: float) -> bool:
         return self._services is None or self._services.flush(timeout_s)
 
-    def shutdown(self, timeout_s: float) -> bool:
+    def shutdown(self, timeout_s: float, *, at_exit: bool = False) -> bool:
         if Installation.current is not self:
             return True
         tracing.active = Installation.current = None
@@ -58,20 +78,21 @@ class Installation:
         self._integrations.remove()
         self._recorder.end_open_requests("cancelled")
         try:
-            return self.flush(timeout_s)
+            flushed = self.flush(timeout_s)
+            if at_exit:
+                self._say_what_is_lost()
+            return flushed
         finally:
             self._recorder.close()
             if self._services:
                 self._services.close()
 
-    def _flush_before_death(self) -> None:
-        if not self.flush(self._exit_budget_s):
-            self._exit_budget_s = 0  # Should the exit handler run after all, it need not wait again.
-
     def drain(self) -> None:
         """Hands the last requests to the app's providers, before their own exit handlers close them."""
         if self._services:
-            self._exit_budget_s -= self._recorder.seconds_to_drain(self._exit_budget_s)
+            began = time.monotonic()
+            self._services.drain(self._exit_budget_s)
+            self._exit_budget_s -= time.monotonic() - began
 
     def begin_again_in_child(self) -> None:
         """The parent's threads are gone. Most children only exec, so new ones wait for a first request."""
@@ -81,27 +102,38 @@ class Installation:
         context.forget()
         if services:
             services.abandon()
+        self._exit_budget_s, self._said_what_was_lost = EXIT_TIMEOUT_S, False
         self._recorder = tracing.active = self._new_recorder()
         self._recorder.on_first_request = faults.guarded(lambda: self._start(forked=True))
 
     def _new_recorder(self) -> Recorder:
         recorder = Recorder()
-        recorder.flush_before_death = faults.guarded(self._flush_before_death)
+        recorder.flush_before_death = self._flush_before_death
         return recorder
 
     def _start(self, *, forked: bool = False) -> None:
-        from meshtrace.runtime.services import Services
+        with self._importing():
+            from meshtrace.runtime.services import Services
 
-        self._services = Services(self.settings, self._recorder, self.subscribers, forked=forked)
-        multiprocessing = sys.modules.get("multiprocessing")
-        if multiprocessing and multiprocessing.parent_process() is not None:
-            from multiprocessing.util import Finalize
+            self._services = Services(self.settings, self._recorder, self.subscribers, forked=forked)
 
-            Finalize(None, self._at_exit, exitpriority=0)  # A forked worker skips `atexit`.
+    @faults.guarded
+    def _flush_before_death(self) -> None:
+        if self._services:
+            if not self.flush(max(self._exit_budget_s, 0)):
+                self._exit_budget_s = 0  # Should the exit handler run after all, it need not wait again.
+            self._say_what_is_lost()
+
+    def _say_what_is_lost(self) -> None:
+        if self._services and not self._said_what_was_lost and (lost := self._services.undelivered()):
+            self._said_what_was_lost = True
+            stderr.write(
+                f"meshtrace: data was lost when process {os.getpid()} ended: {'; '.join(lost)}.\n", 0
+            )
 
     @faults.guarded
     def _at_exit(self) -> None:
-        self.shutdown(max(self._exit_budget_s, 0))
+        self.shutdown(max(self._exit_budget_s, 0), at_exit=True)
 
 
 @faults.guarded

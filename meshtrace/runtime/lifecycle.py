@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from meshtrace.export.http_server import WsgiApp
     from meshtrace.export.sink import Subscriber
-    from meshtrace.runtime.installation import Installation
+    from meshtrace.runtime.installation import Importing, Installation
 
 _starting = threading.RLock()
 
@@ -24,6 +26,7 @@ def init(
     bundle: str | None = None,
     instrument: bool | Iterable[str] = True,
     sample_interval: float | None = None,
+    objectives: Mapping[str, Mapping[str, float | str]] | str | None = None,
 ) -> None:
     """Starts tracing. A second call changes nothing. A wrong setting raises ValueError, which names it.
 
@@ -34,6 +37,7 @@ def init(
     bundle: names this release of model, template and settings.
     instrument: False, or the names of the integrations to use.
     sample_interval: seconds between hardware samples during a request; 0 for none.
+    objectives: seconds for each agent, as in {"chat": {"duration": 10, "first_useful": 2}}. "*" is any other.
     """
     from meshtrace import settings
 
@@ -51,6 +55,7 @@ def init(
         bundle=bundle,
         instrument=instrument,
         sample_interval=sample_interval,
+        objectives=objectives,
     )
     with _starting:
         running = Installation.current
@@ -60,19 +65,24 @@ def init(
             Installation(resolved)
         elif running:
             running.unasked = False
+            running.start_now()
 
 
-def start_unasked(*, at_once: bool = True) -> None:
-    """For `meshtrace run` and `opentelemetry-instrument`. Unless `at_once`, threads wait for a request."""
+def start_unasked(*, at_once: bool = True, serves: bool = False, importing: Importing = nullcontext) -> None:
+    """For `meshtrace run` and `opentelemetry-instrument`. One that `serves` metrics does so while idle."""
     from meshtrace import settings
 
     if not settings.is_disabled():
         from meshtrace.integrations import INTEGRATIONS
+        from meshtrace.runtime import greenlets
         from meshtrace.runtime.installation import Installation
 
         with _starting:
             if Installation.current is None:
-                Installation(settings.resolve(INTEGRATIONS), unasked=True, at_once=at_once)
+                resolved = settings.resolve(INTEGRATIONS)
+                wanted = at_once or (serves and resolved.prometheus_port is not None)
+                at_once = wanted and not greenlets.may_come_later()
+                Installation(resolved, unasked=True, at_once=at_once, importing=importing)
 
 
 class Instrumentor:
@@ -105,6 +115,13 @@ def subscribe(subscriber: Subscriber) -> None:
     running = _running()
     assert running
     running.subscribers.append(subscriber)
+
+
+def pages() -> WsgiApp:
+    """The metrics and the live view, for the proxy to serve. Tracing must be on."""
+    running = _running()
+    assert running
+    return running.pages()
 
 
 def _running() -> Installation | None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 import time
 from collections.abc import Sequence
 
-from meshtrace import faults
+from meshtrace import faults, units
 from meshtrace.discovery.service import Discovery
 from meshtrace.export.console import Console
 from meshtrace.export.journal import Journal
@@ -16,11 +17,16 @@ from meshtrace.export.providers import Providers, app_meter_provider, app_tracer
 from meshtrace.export.sink import Sink, Subscriber
 from meshtrace.export.traces import Traces
 from meshtrace.hardware import calibration, gpu
+from meshtrace.integrations import child_processes
+from meshtrace.integrations.child_processes import ParentListener
+from meshtrace.runtime import greenlets
 from meshtrace.runtime.baseline_store import BaselineStore
 from meshtrace.runtime.watcher import Watcher
 from meshtrace.runtime.worker import Worker
 from meshtrace.settings import Settings
 from meshtrace.tracing.recorder import Recorder
+
+_LOSSES = {"otlp_span": "span", "journal": "journal line", "verdict": "verdict", "queue_full": "verdict"}
 
 
 class Services:
@@ -37,34 +43,69 @@ class Services:
         self._recorder = recorder
         self._discovery = discovery = Discovery(settings, recorder.traffic)
         providers = Providers(settings, forked=forked)
-        traces = Traces(settings, providers)
-        metrics = Metrics(settings, providers, lambda: discovery.sampler.state(discovery.ceilings.current()))
-        self._sinks: list[Sink] = [Console(lambda: _wants_console(settings)), traces, metrics]
+        traces = self._traces = Traces(settings, providers)
+        metrics = self.metrics = Metrics(
+            settings, providers, lambda: discovery.sampler.state(discovery.ceilings.current())
+        )
+        self._sinks: list[Sink] = [traces, metrics]
+        if _wants_console(settings):
+            self._sinks.insert(0, Console(lambda: _wants_console(settings)))
         if settings.journal:
-            self._sinks.insert(0, Journal(settings.journal, providers.service, settings.bundle))
-        recorder.identifiers.sampler = traces.sample
+            self._sinks.insert(
+                0, Journal(settings.journal, providers.service, settings.bundle, settings.objectives)
+            )
+        recorder.identifiers.sampler, recorder.identifiers.are_exported = traces.sample, traces.has_a_route
         cache = calibration.path()
         self._baselines = BaselineStore(
             cache.with_name(cache.name.replace("calibration", "baselines")), providers.service
         )
-        self._worker = Worker(recorder, discovery, self._baselines, metrics, self._sinks, subscribers)
+        self._worker = Worker(
+            recorder,
+            discovery,
+            self._baselines,
+            metrics,
+            self._sinks,
+            subscribers,
+            lambda: traces.through_the_app.cpu_s,
+        )
         _import_for_the_threads(settings)
         discovery.start()
         self._worker.thread.start()
         self._watcher = Watcher(recorder)
-        self._watcher.thread.start()
+        if not greenlets.are_in_use():  # A greenlet runs only while the code that it would watch does not.
+            self._watcher.thread.start()
+        self._parent_listener = _listen_to_the_parent(recorder)
 
     def flush(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
         results = [self._recorder.wait_until_assessed(timeout_s)]
-        for position, sink in enumerate(self._sinks):
-            # A Collector that is down for traces must leave the metrics their turn.
-            last = position == len(self._sinks) - 1
-            left_s = max(deadline - time.monotonic(), 0)
-            results.append(bool(faults.guarded(sink.flush)(left_s if last else left_s * 0.75)))
+        self._worker.note_activity()
+        # All at once: a Collector that is down for traces must not keep the others from their turn.
+        waits = [faults.guarded(sink.ask_to_flush)() for sink in self._sinks]
+        results += [
+            bool(wait and faults.guarded(wait)(max(deadline - time.monotonic(), 0))) for wait in waits
+        ]
         return all(results)
 
+    def drain(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        self._recorder.wait_until_assessed(timeout_s)
+        self._traces.through_the_app.shipper.ask_to_flush()(max(deadline - time.monotonic(), 0))
+
+    def undelivered(self) -> list[str]:
+        backlog, dropped = self._recorder.backlog, faults.dropped()
+        waiting = backlog.enqueued - backlog.completed
+        found = [f"{units.plural(waiting, 'request')} had not been analysed"] if waiting else []
+        found += filter(None, (sink.undelivered() for sink in self._sinks))
+        return found + [
+            f"{units.plural(dropped[reason], what)} had been dropped"
+            for reason, what in _LOSSES.items()
+            if reason in dropped
+        ]
+
     def close(self) -> None:
+        if self._parent_listener:
+            self._parent_listener.stop()
         self._watcher.stop()
         self._worker.stop()
         self._discovery.stop()
@@ -73,16 +114,23 @@ class Services:
             faults.guarded(sink.close)()
 
     def abandon(self) -> None:
+        if self._parent_listener:
+            self._parent_listener.abandon()
         for sink in self._sinks:
             faults.guarded(sink.abandon)()
 
 
+def _listen_to_the_parent(recorder: Recorder) -> ParentListener | None:
+    if child_processes.is_a_child() and sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return ParentListener(lambda: recorder.flush_before_death())
+    return None
+
+
 def _import_for_the_threads(settings: Settings) -> None:
     """A fork during an import in one of our threads would leave the child, and its app, half a module."""
-    protocols = {target.protocol for target in (settings.traces, settings.metrics) if target}
     modules = ["encodings.idna"]
     modules += list(gpu.LIBRARIES) if settings.sample_interval_s else []
-    modules += ["grpc._channel" if protocol == "grpc" else "netrc" for protocol in protocols]
     for module in modules:
         with contextlib.suppress(Exception):  # The part that needs it says what is wrong.
             importlib.import_module(module)

@@ -33,7 +33,7 @@ from meshtrace.tracing.calls import LiveCall, LocalCall, WireCall
 from meshtrace.tracing.http_calls import HttpCall
 from meshtrace.tracing.identifiers import Identifiers
 from meshtrace.tracing.spans import LiveRequest, LiveSpan
-from meshtrace.units import NS_PER_S
+from meshtrace.units import NS_PER_S, encodable
 
 _Stage = tuple[str, Phase, int, int]
 _END = attrgetter("end_ns")
@@ -96,6 +96,10 @@ class _Builder:
             call = self._spans[1]
             root = replace(root, name=call.name, outcome=call.outcome, error_type=call.error_type)
             text_ns = self._calls[0].first_text_ns
+        elif request.remote:
+            last = max((span for span in self._spans if span.call), key=_END)
+            root = replace(root, outcome=last.outcome, error_type=last.error_type)
+            text_ns = next(filter(None, (call.first_text_ns for call in self._calls)), None)
         if root.outcome == "accepted" and request.reject_reason is not None:
             root = replace(root, outcome="rejected")
         useful_ns = request.useful_ns or text_ns or (root.end_ns if root.outcome == "accepted" else None)
@@ -103,10 +107,11 @@ class _Builder:
             spans=(root, *self._spans[1:]),
             started_unix_ns=request.started_unix_ns,
             first_useful_ns=useful_ns and min(useful_ns, root.end_ns),
-            reject_reason=request.reject_reason and _encodable(request.reject_reason),
+            reject_reason=request.reject_reason and encodable(request.reject_reason),
             dropped_spans=request.dropped_spans,
-            session=request.session and _encodable(request.session),
+            session=request.session and encodable(request.session),
             connection=request.connection,
+            remote=request.remote,
         )
         if ahead_ns := self._history.work_ahead_of(timeline):
             timeline = replace(timeline, ahead_ns=ahead_ns)
@@ -114,7 +119,7 @@ class _Builder:
 
     def _counts(self) -> bool:
         request = self._request
-        if request.implicit:
+        if request.implicit or request.remote:
             return bool(self._calls)
         worked = any(span.call or span.phase in _AGENT_PHASES for span in self._spans)
         if request.served:
@@ -129,7 +134,7 @@ class _Builder:
         unfinished = not 0 < live.end_ns <= self._request.end_ns
         end_ns = self._request.end_ns if unfinished else live.end_ns
         span = Span(
-            name=_encodable(live.name),
+            name=encodable(live.name),
             kind="marker" if repeats else live.kind,
             phase=live.phase,
             start_ns=live.start_ns,
@@ -141,8 +146,9 @@ class _Builder:
             repeated=live.start_ns >= self._first_ends_ns.get((live.name, live.fingerprint), math.inf),
             size_bytes=live.size_bytes,
             retried=live.retried,
+            retrieves=live.automatic and (live.kind, live.phase) == ("marker", "prompt_prep"),
         )
-        if live.phase in APP_PHASES and live.kind != "dependency":
+        if live.phase in APP_PHASES and live.kind != "dependency" and not self._request.remote:
             span = self._with_own_code(live, span)
         analysed = None
         if isinstance(live, WireCall):
@@ -204,7 +210,7 @@ class _Builder:
     def _add_call(self, live: LiveSpan, span: Span, analysed: AnalysedCall) -> None:
         call, index = analysed.call, len(self._spans)
         if not call.model.isascii() or len(call.model) > limits.NAME_CHARS:
-            call = replace(call, model=_encodable(call.model))
+            call = replace(call, model=encodable(call.model))
         self._calls.append(analysed)
         if isinstance(live, LocalCall):
             self._declared[call.key] = live.facts
@@ -220,7 +226,7 @@ class _Builder:
         self._spans.append(
             replace(
                 span,
-                name=_encodable(f"{call.operation} {call.model}"),
+                name=encodable(f"{call.operation} {call.model}"),
                 kind="download" if call.operation == PULL else "model_call",
                 phase=self._own_phase(span, analysed),
                 outcome="cancelled" if span.unfinished else analysed.outcome,
@@ -295,11 +301,6 @@ def _own_cpu_ns(
             consumer_ns = sum(end_ns - start_ns for start_ns, end_ns in live.pauses or ())
             own_ns[above] -= max(live.end_cpu_ns - live.start_cpu_ns - consumer_ns, 0)
     return {key: max(spent_ns, 0) for key, spent_ns in own_ns.items()}
-
-
-def _encodable(name: str) -> str:
-    """A lone surrogate, as in a file's name, would make every exporter fail."""
-    return name[: limits.NAME_CHARS].encode(errors="backslashreplace").decode()
 
 
 def _pauses(live: LiveSpan, span: Span) -> tuple[Interval, ...]:

@@ -162,7 +162,7 @@ def _probe(thread_id: int, loop: Any, log: LoopLog, tick: _Tick, used_ns: int | 
     beat = log.beat
     if beat is None or beat.answered_ns:
         # One long call that kept the GIL kept this thread from posting, too.
-        hogged = task is not None and 2 * (used_ns or 0) > tick.length_ns
+        hogged = task is not None and 2 * (tick.process_ns if used_ns is None else used_ns) > tick.length_ns
         beat = log.beat = Beat(tick.at_ns - (tick.length_ns - TICK_NS if hogged else 0))
         is_blocked = _note_holder(thread_id, log, beat, tick, task, span)
         with contextlib.suppress(RuntimeError):  # It has just been closed.

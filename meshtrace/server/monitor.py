@@ -41,7 +41,7 @@ class Monitor(Collector):
     def __init__(
         self, named_urls: Sequence[str], token: str | None, interval_s: float, keys: EngineKeys
     ) -> None:
-        self._host = LocalHost(interval_s, keys)
+        self._host = LocalHost(interval_s, keys, whole_host=True)
         self._named = {url: Metadata(url, api_key=keys.for_url(url)) for url in named_urls}
         self._token = token
         self._run_id = uuid.uuid4().hex

@@ -17,6 +17,7 @@ from meshtrace.calls.rhythm import RhythmTracker
 from meshtrace.calls.way import LegName
 from meshtrace.protocols.body import RawMessage
 from meshtrace.protocols.frames import holds_a_token
+from meshtrace.protocols.request_body import ends_of
 from meshtrace.protocols.routes import Route
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import EMBEDDINGS, PULL, Rhythm
@@ -25,6 +26,7 @@ from meshtrace.tracing.spans import LiveSpan
 
 # A reply waits unparsed for the worker up to this size. Beyond it, the reader's thread digests it.
 _UNREAD_BYTES = 256 * 2**10
+_UNREAD_BYTES_WHEN_FULL = 8 * 2**10
 _REMEMBERED_ENDS = 512
 _FIRST_READS = 8  # A stream opens with a few frames that hold no token.
 _UNFOLDED_TOKENS = 1024
@@ -38,13 +40,19 @@ class Traffic:
         # For the worker, which may need them before their own requests end.
         self.ended: deque[weakref.ref[WireCall]] = deque(maxlen=_REMEMBERED_ENDS)
         self.ends_ns: deque[int] = deque(maxlen=_REMEMBERED_ENDS)
+        self.answered_ns = self.waiting_since_ns = 0
+        self.is_short_of_memory = False
 
 
 class LiveCall(LiveSpan):
     def finish(self, error: BaseException | None = None, end_ns: int = 0) -> None:
         super().finish(error, end_ns)
+        self._ended()
         if self.request.implicit and self.parent is self.request:
             self.request.finish(error, self.end_ns)
+
+    def _ended(self) -> None:
+        pass
 
 
 class LocalCall(LiveCall):
@@ -97,7 +105,7 @@ class WireCall(HttpCall, LiveCall):
     response: Response | None = None
     taken = False  # The worker has had its exchange.
     analysed: AnalysedCall | None = None
-    body_bytes = 0
+    body_bytes = reply_bytes = counted_bytes = 0  # The last is its part of the backlog's budget.
 
     def __init__(
         self, route: Route, host: str, endpoint: str, traffic: Traffic, parent: LiveSpan, outer: Context
@@ -109,7 +117,7 @@ class WireCall(HttpCall, LiveCall):
         self.traffic = traffic
         # Each read's start, end and data. Flat: a tuple for each would set off the app's garbage collector.
         self._reads: list[Any] = []
-        self._unread_bytes = 0
+        self.most_unread_bytes = _UNREAD_BYTES_WHEN_FULL if traffic.is_short_of_memory else _UNREAD_BYTES
         self._digested_ns = 0
         self._digesting = threading.Lock()
         self._arrive(self.start_ns)
@@ -131,8 +139,27 @@ class WireCall(HttpCall, LiveCall):
     def sent(self, data: object) -> None:
         if isinstance(data, bytes | bytearray):
             self.body_bytes += len(data)
-            fits = self.body_bytes <= limits.REQUEST_BODY_BYTES
-            self.request_body = (self.request_body or b"") + data if fits else None
+            self.request_body = self.request_body + data if self.request_body else bytes(data)
+            if self.body_bytes > limits.REQUEST_BODY_BYTES:
+                self.request_body = ends_of(self.request_body)
+
+    @property
+    def unread_bytes(self) -> int:
+        return self.reply_bytes + len(self.request_body or b"")
+
+    @property
+    def last_read_ns(self) -> int:
+        last = self._reads[-2:-1]
+        return last[0] if last else self._digested_ns
+
+    def forget_the_prompt(self) -> None:
+        if self.request_body and len(ends := ends_of(self.request_body)) < len(self.request_body):
+            self.request_body = ends
+            faults.drop("prompt_analysis")
+
+    def forget_the_reply(self) -> None:
+        self.request_body = self.request_body and ends_of(self.request_body)
+        self.taken, self.response, self._reads, self.reply_bytes = True, None, [], 0
 
     def responded(self, status: int, content_type: str, encoding: str, raw: RawMessage | None = None) -> None:
         self.response = Response(self.route, status, content_type, encoding, raw)
@@ -144,19 +171,23 @@ class WireCall(HttpCall, LiveCall):
                 now_ns = monotonic_ns()
                 self._reads.extend((self.asked_ns or now_ns, now_ns, data))
                 self.asked_ns = 0
-                self._unread_bytes += len(data) + 128
-                if self._unread_bytes > _UNREAD_BYTES and self.response is not None:
+                self.reply_bytes += len(data) + 128
+                if self.reply_bytes > self.most_unread_bytes and self.response is not None:
                     self._digest()
         except Exception:
             faults.contain("reading a reply")
 
     def _end_of_reading(self) -> int:
-        end_ns: int = self._reads[-2] if self._reads else self._digested_ns
+        end_ns = self.last_read_ns
         if self.traffic.in_flight.pop(id(self), None):
             self.traffic.ended.append(weakref.ref(self))
             self.traffic.ends_ns.append(end_ns)
-        self.request.held_bytes += self._unread_bytes + len(self.request_body or b"")
         return end_ns
+
+    def _ended(self) -> None:
+        if self.status is not None and self.outcome == "accepted":
+            self.traffic.answered_ns = self.end_ns
+        self.request.recorder.end_call(self)
 
     def first_token_ns(self) -> int | None:
         """For the worker, while the call is still in flight."""
@@ -172,6 +203,7 @@ class WireCall(HttpCall, LiveCall):
         self.taken = True
         body, response, self.request_body, self.response = self.request_body, self.response, None, None
         self.pauses = response.pauses if response else None
+        ends_ns = filter(self.arrived_ns.__lt__, self.traffic.ends_ns.copy())
         return Exchange(
             self.route,
             self.endpoint,
@@ -183,7 +215,7 @@ class WireCall(HttpCall, LiveCall):
             self.outcome,
             self.error_type,
             self.callers_ahead,
-            [end_ns for end_ns in self.traffic.ends_ns.copy() if self.arrived_ns < end_ns < self.end_ns],
+            list(filter(self.end_ns.__gt__, ends_ns)),
             self.legs,
             self.body_bytes,
             self._callers_at_start,
@@ -191,7 +223,7 @@ class WireCall(HttpCall, LiveCall):
 
     def _digest(self) -> None:
         with self._digesting:
-            reads, self._reads, self._unread_bytes = self._reads, [], 0
+            reads, self._reads, self.reply_bytes = self._reads, [], 0
             if reads and self.response:
                 self._digested_ns = reads[-2]
                 self.response.add(reads[::3], reads[1::3], reads[2::3])

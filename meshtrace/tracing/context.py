@@ -24,7 +24,7 @@ from opentelemetry.context import create_key
 from opentelemetry.context import get_current as get_current
 
 from meshtrace.tracing import foreign, loops
-from meshtrace.tracing.spans import EMPTY_CONTEXT, Hold, LiveSpan
+from meshtrace.tracing.spans import EMPTY_CONTEXT, Hold, LiveSpan, WhileOpen
 
 EMPTY = EMPTY_CONTEXT
 OUR_KEY = create_key("meshtrace-span")
@@ -39,22 +39,27 @@ by_thread: dict[int, LiveSpan] = {}  # A thread's context cannot be read from ou
 
 
 def attach(context: Context) -> None:
+    """Also tells the watcher what this thread is working on."""
     _attach(context)
-    show(context.get(OUR_KEY))
-
-
-def show(span: Any) -> None:
-    """Tells the watcher what this thread is working on."""
+    span: Any = context.get(OUR_KEY)
     if span is None:
         by_thread.pop(threading.get_ident(), None)
     else:
         by_thread[threading.get_ident()] = span
 
 
+def hide() -> None:
+    """For a thread that has left its context by other means."""
+    by_thread.pop(threading.get_ident(), None)
+
+
 def locate() -> tuple[Context, LiveSpan | None]:
     """The context to come back to, and the innermost span that is really running here."""
     current = get_current()
     span: Any = current.get(OUR_KEY)
+    while span is not None and span.scope is not None and span.was_left_open():
+        span.request.recorder.exit(span, KeyboardInterrupt())
+        span = (current := get_current()).get(OUR_KEY)
     if not _held and span is not None and not (span.end_ns or span.request.end_ns):
         return current, span
 
@@ -87,16 +92,21 @@ def leave(span: LiveSpan) -> None:
         let_go(span)
 
 
-def carrying(span: LiveSpan) -> Context:
-    """The current context, with a span from another thread as its current one."""
-    return Context({**get_current(), OUR_KEY: span, SPAN_KEY: span})
+def carrying(span: LiveSpan, parent: trace.Span | None) -> Context:
+    """The current context, with a span from another thread as ours, and a parent for the app's own spans."""
+    kept = {key: value for key, value in get_current().items() if not isinstance(value, WhileOpen)}
+    return Context({**kept, OUR_KEY: span, **({SPAN_KEY: parent} if parent else {})})
 
 
 def foreign_parent(span: LiveSpan) -> trace.SpanContext | None:
     """The span of the app or of another library, if it is a nearer parent than ours."""
     nearest = trace.get_current_span(span.outer)
     ours = span.outer.get(OUR_KEY)
-    if nearest is ours or (span.parent and ours is not None and ours is not span.parent):
+    if (
+        nearest is ours
+        or isinstance(nearest, WhileOpen)
+        or (span.parent and ours is not None and ours is not span.parent)
+    ):
         return None
     found = nearest.get_span_context()
     if span is span.request and span.request.served:
@@ -127,7 +137,13 @@ def forget() -> None:
     span: Any = current.get(OUR_KEY)
     if span is not None:
         attach(
-            Context({key: value for key, value in current.items() if key != OUR_KEY and value is not span})
+            Context(
+                {
+                    key: value
+                    for key, value in current.items()
+                    if key != OUR_KEY and value is not span and not isinstance(value, WhileOpen)
+                }
+            )
         )
 
 

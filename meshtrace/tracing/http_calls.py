@@ -68,6 +68,10 @@ class HttpCall(LiveSpan):
         self.begin(None)
         self.received(b"")
 
+    @property
+    def last_read_ns(self) -> int:
+        raise NotImplementedError
+
     def asking(self) -> None:
         self.asked_ns = monotonic_ns()
 
@@ -99,7 +103,7 @@ class HttpCall(LiveSpan):
         self.finish()
 
     def _end_of_reading(self) -> int:
-        raise NotImplementedError
+        return self.last_read_ns
 
 
 class ServiceCall(HttpCall):
@@ -129,5 +133,6 @@ class ServiceCall(HttpCall):
             if self.asked_ns or not self._read_ns:  # Otherwise the data was there already.
                 self._read_ns, self.asked_ns = monotonic_ns(), 0
 
-    def _end_of_reading(self) -> int:
+    @property
+    def last_read_ns(self) -> int:
         return self._read_ns

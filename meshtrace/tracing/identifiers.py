@@ -19,6 +19,7 @@ SamplingDecider = Callable[[Context, int, str], tuple[bool, "trace.TraceState | 
 class Identifiers:
     def __init__(self) -> None:
         self.sampler: SamplingDecider = lambda *_: (False, None)
+        self.are_exported: Callable[[], bool] = lambda: False
         self._random = random.Random()
         self._lock = threading.RLock()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from time import monotonic_ns
 from types import FrameType, TracebackType
@@ -57,7 +58,7 @@ class CallHandle:
 class Scope(Generic[H]):
     """A marker with its name: a decorator, or a context manager that many threads and tasks may share."""
 
-    __slots__ = ("_handle", "_kind", "_name", "_open", "_phase")
+    __slots__ = ("__weakref__", "_handle", "_kind", "_name", "_open", "_phase")
 
     def __init__(self, kind: SpanKind, phase: Phase, name: str | None, handle: Callable[[Any], H]) -> None:
         self._kind = kind
@@ -80,7 +81,11 @@ class Scope(Generic[H]):
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         if self._open:
-            self._end(error)
+            try:
+                self._end(error)
+            except BaseException as interruption:  # From a signal's handler.
+                self._end(interruption)
+                raise
 
     async def __aenter__(self) -> H:
         recorder = tracing.active
@@ -101,7 +106,12 @@ class Scope(Generic[H]):
     def _begin(self, recorder: Recorder, frame: FrameType) -> LiveSpan | None:
         span = self._start(recorder, frame)
         if span is not None:
-            self._open.append(span)
+            try:
+                span.scope = weakref.ref(self), frame.f_code, frame.f_lasti
+                self._open.append(span)
+            except BaseException as interruption:
+                recorder.exit(span, interruption)
+                raise
         return span
 
     def _end(self, error: BaseException | None) -> None:
@@ -113,10 +123,10 @@ class Scope(Generic[H]):
                 while candidate is not None and candidate not in self._open:
                     candidate = candidate.parent
                 span = candidate or span
+            recorder.exit(span, error)
             self._open.remove(span)
         except (IndexError, ValueError):  # A sharer that got no span of its own has ended this one.
             return
-        recorder.exit(span, error)
 
 
 class Marker(Generic[H]):

@@ -6,7 +6,6 @@ Nothing here blocks, and every lock is re-entrant: the garbage collector can end
 from __future__ import annotations
 
 import threading
-from collections import Counter, deque
 from collections.abc import Callable
 from time import monotonic_ns
 from types import FrameType
@@ -20,62 +19,58 @@ from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import APP_PHASES, IN_PROCESS, Outcome, Phase, SpanKind
 from meshtrace.records.verdict import Diagnosis
 from meshtrace.tracing import context, foreign
+from meshtrace.tracing.backlog import SPAN_BYTES, Backlog
 from meshtrace.tracing.calls import LocalCall, Traffic, WireCall
 from meshtrace.tracing.http_calls import ServiceCall
 from meshtrace.tracing.identifiers import Identifiers
 from meshtrace.tracing.spans import LiveRequest, LiveSpan
 from meshtrace.units import NS_PER_S
 
-_SPAN_BYTES = 600  # Roughly what a span costs while it is queued.
 _DIAGNOSIS_WAIT_S = 5.0
-_LONGEST_DEFERRAL_NS = 120 * NS_PER_S  # Well within the history of readings.
 
 
 class Recorder:
     def __init__(self) -> None:
         self.identifiers = Identifiers()
+        self.backlog = Backlog()
         self.closed = False
-        self.deferring = False  # Finished requests then wait for the worker for as long as they safely can.
         self.open_requests: dict[int, LiveRequest] = {}
         self.traffic: dict[str, Traffic] = {}
-        self.wanted = threading.Event()  # Somebody is waiting for the worker.
         self._stirred = threading.Event()  # Cleared only while the worker dozes.
         self.on_first_request: Callable[[], None] | None = None
         # For an integration that knows that the process is about to die without its exit handlers.
         self.flush_before_death: Callable[[], object] = lambda: None
         self._agent_runs: WeakKeyDictionary[foreign.ForeignSpan, LiveRequest] = WeakKeyDictionary()
-        self._progress = threading.Condition()
         self._lock = threading.RLock()
-        self._finished: deque[LiveRequest] = deque()
-        self._queued_bytes = 0
-        self._overflow: Counter[tuple[str, Outcome]] = Counter()
         self._working_routes: set[str] = set()
-        self.enqueued = self._completed = 0
+        self._is_full = False
 
     # In the app's threads
 
     def enter(
         self, kind: SpanKind, phase: Phase, name: str, frame: FrameType | None = None
     ) -> LiveSpan | None:
+        span: LiveSpan | None = None
         try:
             outer, parent = context.locate()
-            span: LiveSpan | None = None
             if kind != "request":
                 parent = parent or self.request_around(foreign.current_in(outer))
             elif parent is not None and parent is parent.request and parent.request.served:
                 parent.request.take_name(name)
             if parent is not None:
-                if len(spans := parent.request.spans) < limits.SPANS_PER_REQUEST:
+                if self._has_room(parent.request):
                     span = LiveSpan(kind, parent.phase if kind == "request" else phase, name, parent, outer)
-                    spans.append(span)
-                else:
-                    parent.request.dropped_spans += 1
+                    span.request.spans.append(span)
             elif kind == "request":
                 span = self.open_request(name, outer)
             if span is not None:
                 context.enter(span, frame)
             return span
-        except Exception:
+        except BaseException as error:
+            if span is not None:
+                self.exit(span, error)
+            if not isinstance(error, Exception):
+                raise
             faults.contain("entering a marker")
             return None
 
@@ -114,7 +109,8 @@ class Recorder:
             request.note_foreign(span, request)
 
     def span_context(self, span: LiveSpan) -> trace.SpanContext:
-        if span.held and context.has_leaked(span):
+        # A parent that is exported nowhere would orphan the app's own spans, or switch their sampling off.
+        if (span.held and context.has_leaked(span)) or not self.identifiers.are_exported():
             return trace.get_current_span(span.outer).get_span_context()
         return self.identifiers.span_context(span)
 
@@ -144,8 +140,19 @@ class Recorder:
 
     def start_wire_call(self, route: Route, host: str, endpoint: str) -> WireCall | None:
         outer, parent = self._parent_for_call(route.operation)
-        if parent is None:
-            return None
+        return None if parent is None else self._add_wire_call(route, host, endpoint, parent, outer)
+
+    def add_wire_call(self, route: Route, host: str, endpoint: str, request: LiveRequest) -> WireCall | None:
+        """For a call that no context leads to."""
+        return (
+            self._add_wire_call(route, host, endpoint, request, request.outer)
+            if self._has_room(request)
+            else None
+        )
+
+    def _add_wire_call(
+        self, route: Route, host: str, endpoint: str, parent: LiveSpan, outer: context.Context
+    ) -> WireCall:
         call = WireCall(route, host, endpoint, self._traffic_at(endpoint), parent, outer)
         call.request.spans.append(call)
         return call
@@ -156,27 +163,33 @@ class Recorder:
         # In a download or in an engine's own work, the marker has said what the time is.
         if parent is None or (parent.phase not in APP_PHASES and parent.phase != "tool"):
             return None
-        if len(parent.request.spans) >= limits.SPANS_PER_REQUEST:
-            parent.request.dropped_spans += 1
+        if not self._has_room(parent.request):
             return None
         call = ServiceCall(method, host, server, target, parent, outer)
         call.request.spans.append(call)
         return call
 
+    def start_services(self) -> None:
+        with self._lock:
+            begin, self.on_first_request = self.on_first_request, None
+        if begin is not None:
+            begin()
+
     def open_request(self, name: str, outer: context.Context) -> LiveRequest | None:
         if self.on_first_request is not None:
-            with self._lock:
-                begin, self.on_first_request = self.on_first_request, None
-            if begin is not None:
-                begin()
+            self.start_services()
         if len(self.open_requests) >= limits.OPEN_REQUESTS:
             faults.drop("open_request_limit")
             return None
         request = LiveRequest(name, self, outer)
-        self.open_requests[id(request)] = request
         if not self._stirred.is_set():
             self._stirred.set()
+        self.open_requests[id(request)] = request  # Last: a signal's handler may raise at any call.
         return request
+
+    def end_call(self, call: WireCall) -> None:
+        if not self.closed:
+            self.backlog.add_call(call)
 
     def enqueue(self, request: LiveRequest) -> None:
         # In a forked child, this is the parent's request, and a lost thread may hold the lock.
@@ -184,25 +197,8 @@ class Recorder:
             return
         if self._is_unrelated(request):
             request.release()
-            return
-        request.held_bytes += _SPAN_BYTES * (len(request.spans) + 1)
-        with self._lock:
-            if not self._finished or self._queued_bytes + request.held_bytes <= limits.QUEUE_BYTES:
-                self._queued_bytes += request.held_bytes
-                self.enqueued += 1
-                self._finished.append(request)
-                return
-            self.count_unassessed(request)
-        faults.drop("queue_full")
-        request.release()
-
-    def count_unassessed(self, request: LiveRequest) -> None:
-        """It loses its verdict, but it is still counted."""
-        name = request.name[: limits.NAME_CHARS].encode(errors="backslashreplace").decode()
-        rejected = request.reject_reason is not None and request.outcome == "accepted"
-        with self._lock:
-            name = name if len(self._overflow) < limits.MODELS else ""
-            self._overflow[name, "rejected" if rejected else request.outcome] += 1
+        else:
+            self.backlog.add(request)
 
     def diagnosis_of(self, span: LiveSpan) -> Diagnosis | None:
         request = span.request
@@ -213,25 +209,17 @@ class Recorder:
                 request = _part_of(request, span)
                 self.enqueue(request)
         if request.end_ns and not request.assessed and not self.closed:
-            self.deferring = False
+            self.backlog.deferring = False
             self.wait_until_assessed(_DIAGNOSIS_WAIT_S)
         return request.diagnosis
 
     def wait_until_assessed(self, timeout_s: float) -> bool:
-        """Waits for every request that has finished so far."""
-        target = self.enqueued
-        self.rouse()
-        with self._progress:
-            return self._progress.wait_for(lambda: self._completed >= target, timeout_s)
+        self._stirred.set()
+        return self.backlog.wait_until_assessed(timeout_s)
 
     def rouse(self) -> None:
-        self.wanted.set()
+        self.backlog.wanted.set()
         self._stirred.set()
-
-    def seconds_to_drain(self, timeout_s: float) -> float:
-        started_ns = monotonic_ns()
-        self.wait_until_assessed(timeout_s)
-        return (monotonic_ns() - started_ns) / NS_PER_S
 
     def close(self) -> None:
         self.closed = True
@@ -240,10 +228,13 @@ class Recorder:
 
     def doze(self, timeout_s: float) -> None:
         """While there is no request, until the next one begins."""
-        if not self.open_requests and not self._finished:
+        if not self.open_requests and not self.backlog.has_work:
             self._stirred.clear()
-            if not self.open_requests and not self._finished and not self.wanted.is_set():
-                self._stirred.wait(timeout_s)
+            if self.open_requests or self.backlog.has_work or self.backlog.wanted.is_set():
+                self._stirred.set()
+            self._stirred.wait(timeout_s)
+        elif not self._stirred.is_set():
+            self._stirred.set()
 
     def wait_until_stirred(self) -> None:
         """For the watcher: returns at once, unless the worker is dozing."""
@@ -255,25 +246,20 @@ class Recorder:
         except (StopIteration, RuntimeError):  # None is open, or one has just begun or ended.
             return []
 
-    def take(self, most: int) -> list[LiveRequest]:
-        with self._lock:
-            if self.deferring and self._finished and self._queued_bytes < limits.QUEUE_BYTES / 2:
-                most = most if monotonic_ns() - self._finished[0].end_ns > _LONGEST_DEFERRAL_NS else 0
-            taken = [self._finished.popleft() for _ in range(min(most, len(self._finished)))]
-            self._queued_bytes -= sum(request.held_bytes for request in taken)
-        return taken
-
-    def take_overflow(self) -> Counter[tuple[str, Outcome]]:
-        with self._lock:
-            overflow, self._overflow = self._overflow, Counter()
-        return overflow
-
-    def complete(self, requests: list[LiveRequest]) -> None:
-        for request in requests:
-            request.release()
-        with self._progress:
-            self._completed += len(requests)
-            self._progress.notify_all()
+    def survey(self) -> None:
+        """Sets what the open requests hold against the budget, and ends any that was left open."""
+        held_bytes = 0
+        for request in self.open_requests.copy().values():
+            if request.was_left_open():
+                request.finish(KeyboardInterrupt())
+            calls = request.open_calls.copy().values()
+            held_bytes += SPAN_BYTES * (len(request.spans) + 1) + sum(
+                getattr(one, "reply_bytes", 0) for one in calls
+            )
+        self.backlog.open_bytes = held_bytes
+        self._is_full = self.backlog.held_bytes > limits.MEMORY_BYTES
+        for traffic in tuple(self.traffic.values()):
+            traffic.is_short_of_memory = self._is_full
 
     def end_open_requests(self, outcome: Outcome, older_than_s: float = 0) -> int:
         """Gives the number of those that were an agent's."""
@@ -293,7 +279,7 @@ class Recorder:
     def _is_unrelated(self, request: LiveRequest) -> bool:
         """A flood of health checks must not fill the queue, nor be counted as its overflow."""
         if not (request.served and request.tentative):
-            return False
+            return request.claimed
         own = (span for span in tuple(request.spans) if span.kind != "dependency")
         if request.foreign or any(span.phase != "admission" for span in own):
             if request.routed and len(self._working_routes) < limits.MODELS:
@@ -308,10 +294,17 @@ class Recorder:
             parent = self.open_request(name, outer)
             if parent is not None:
                 parent.implicit = parent.tentative = True
-        elif len(parent.request.spans) >= limits.SPANS_PER_REQUEST:
-            parent.request.dropped_spans += 1
+        elif not self._has_room(parent.request):
             parent = None
         return outer, parent
+
+    def _has_room(self, request: LiveRequest) -> bool:
+        if len(request.spans) < (
+            limits.SPANS_PER_REQUEST_WHEN_FULL if self._is_full else limits.SPANS_PER_REQUEST
+        ):
+            return True
+        request.dropped_spans += 1
+        return False
 
     def _traffic_at(self, endpoint: str) -> Traffic:
         if traffic := self.traffic.get(endpoint):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dis
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic_ns, process_time_ns, time_ns
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
@@ -19,6 +20,7 @@ from meshtrace.tracing.foreign import ForeignSpan
 from meshtrace.tracing.outcomes import outcome_of
 
 EMPTY_CONTEXT = Context()
+_WITH = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")  # By Python's version.
 
 
 class Hold(NamedTuple):
@@ -36,6 +38,7 @@ class Owner(Protocol):
 
     def current(self) -> LiveSpan | None: ...
     def exit(self, span: LiveSpan, error: BaseException | None = None, end_ns: int = 0) -> None: ...
+    def end_call(self, call: Any) -> None: ...
     def enqueue(self, request: LiveRequest) -> None: ...
     def span_context(self, span: LiveSpan) -> trace.SpanContext: ...
     def diagnosis_of(self, span: LiveSpan) -> Diagnosis | None: ...
@@ -56,6 +59,8 @@ class LiveSpan:
     span_id = 0
     automatic = False  # Made by an integration, not by a marker of the app's.
     retried = False
+    # The marker of a `with` block, and the code and the instruction that entered it.
+    scope: tuple[weakref.ref[Any], CodeType, int] | None = None
     task: loops.TaskRef | None = None
     loop: loops.LoopLog | None = None
     slices: list[Any] | None = None  # What the watcher saw of its thread.
@@ -80,6 +85,13 @@ class LiveSpan:
             self.end_ns = end_ns or monotonic_ns()
             if error is not None:
                 self.fail(error)
+
+    def was_left_open(self) -> bool:
+        """A signal's handler may raise as `__exit__` begins. The statement then lets go of its marker."""
+        if self.scope is None or self.end_ns or self.scope[0]() is not None:
+            return False
+        (_, code, at), self.scope = self.scope, None
+        return any(dis.opname[code.co_code[one]] in _WITH for one in (at, max(at - 2, 0)))
 
     def fail(self, error: BaseException) -> None:
         self.outcome = outcome_of(error)
@@ -146,7 +158,9 @@ class LiveRequest(LiveSpan):
     first_text_ns: int | None = None
     reject_reason: str | None = None
     dropped_spans = 0
-    held_bytes = 0
+    held_bytes = queued_ns = 0
+    over_budget = False  # Some of its calls' bytes could not be kept, so it is only counted.
+    learn_name: Callable[[], None] | None = None  # A route's template is known only once it is routed.
     session: str | None = None
     connection: str | None = None
     in_app_code_ns = 0  # As far as the watcher has seen.
@@ -156,6 +170,9 @@ class LiveRequest(LiveSpan):
     served = False  # An HTTP request to the app.
     routed = False  # Its name is a route's template.
     named_by_app = False
+    remote = False  # Another program's, seen only by the calls that it makes through the proxy.
+    is_idle = False  # Such a one, while it waits to see whether more calls come.
+    claimed = False  # That program is traced itself.
     aside = False  # A part of a request, assessed only for `r.diagnosis`.
     foreign: dict[ForeignSpan, LiveSpan] | None = None  # Each with our innermost span where it began.
     trace_context: trace.SpanContext | None = None
@@ -164,13 +181,21 @@ class LiveRequest(LiveSpan):
     assessed = False
 
     def __init__(self, name: str, recorder: Owner, outer: Context) -> None:
-        self.request = self
         self.recorder = recorder
         self.spans: list[LiveSpan] = []
         self.open_calls: dict[int, LiveSpan] = {}
         self.started_unix_ns = time_ns()
         super().__init__("request", "other", name, self, outer)
         self.parent = None
+
+    @property
+    def request(self) -> LiveRequest:
+        """Not stored: a cycle would leave every request to the app's garbage collector."""
+        return self
+
+    @request.setter
+    def request(self, _: LiveRequest) -> None:
+        pass
 
     def finish(self, error: BaseException | None = None, end_ns: int = 0) -> None:
         if self.recorder.open_requests.pop(id(self), None) is not None:  # Atomic, so it ends once.
@@ -206,5 +231,15 @@ class LiveRequest(LiveSpan):
         for span in () if self.aside else (self, *self.spans):
             if not span.held:
                 span.outer = EMPTY_CONTEXT
-        self.spans, self.foreign = [], None
+        self.spans, self.foreign, self.learn_name = [], None, None
         self.assessed = True
+
+
+class WhileOpen(trace.NonRecordingSpan):
+    """A marker as the parent of the app's own spans in another thread, which may outlive it by days."""
+
+    def __init__(self, span: LiveSpan) -> None:
+        self._span = span
+
+    def get_span_context(self) -> trace.SpanContext:
+        return trace.INVALID_SPAN_CONTEXT if self._span.request.end_ns else self._span.get_span_context()

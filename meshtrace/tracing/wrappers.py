@@ -45,12 +45,12 @@ def _plain(function: Function, start: Starter) -> Function:
             return function(*args, **kwargs)
         try:
             result = function(*args, **kwargs)
+            if type(result) is CoroutineType:  # An async function under a plain decorator.
+                return _continued(result, span)
+            _returned(span, args, kwargs, result, is_method)  # A signal's handler may raise in here too.
         except BaseException as error:
             recorder.exit(span, error)
             raise
-        if type(result) is CoroutineType:  # An async function under a plain decorator.
-            return _continued(result, span)
-        _returned(span, args, kwargs, result, is_method)
         return result
 
     return wrapper
@@ -84,10 +84,10 @@ def _coroutine(function: Function, start: Starter) -> Function:
             return await function(*args, **kwargs)
         try:
             result = await function(*args, **kwargs)
+            _returned(span, args, kwargs, result, is_method)
         except BaseException as error:
             recorder.exit(span, error)
             raise
-        _returned(span, args, kwargs, result, is_method)
         return result
 
     return wrapper

@@ -83,6 +83,12 @@ def test_an_engine_that_the_port_is_seen_to_lead_to_needs_no_pause():
     assert servers(linked="a", a=[(0, 40)], b=[(0, 40)]) == "aaaaa"
 
 
+def test_a_call_that_was_long_on_its_way_is_served_in_its_last_tick():
+    assert servers([(5, 6.05)], linked="a", a=[(5.86, 6.05)]) == "a"
+    assert servers([(5, 6.05)], linked="a", a=[(4, 5)]) == "-"
+    assert servers([(5, 6.05)], linked="a", a=[(5.86, 6.05)], b=[]) == "-"
+
+
 def test_each_call_goes_to_the_replica_that_worked_though_the_calls_adjoin():
     calls = [(5, 6), (6, 7.5), (7.5, 8.3), (8.3, 10)]
     assert servers(calls, linked="ab", a=calls[::2], b=calls[1::2]) == "abab"

@@ -138,7 +138,7 @@ def test_a_stalled_collector_holds_up_no_request_and_the_queue_is_bounded(tmp_pa
             with meshtrace.request() as request:
                 pass
         assert request.diagnosis is not None
-        assert faults.dropped()["otlp_span"] == 40
+        assert faults.dropped()["otlp_span"] == 41  # The one that is being sent has its place in the queue.
         assert not meshtrace.shutdown(0.05)
 
 

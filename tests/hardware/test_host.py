@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from meshtrace.hardware import calibration, ceilings
+from meshtrace.hardware import calibration, ceilings, host_sources
 from meshtrace.hardware.history import MOST_SAMPLES, History
 from meshtrace.hardware.host import cgroup, perf
 from meshtrace.hardware.host.pressure import PressureSource
@@ -163,3 +163,20 @@ def test_shared_caches_are_counted_once(tmp_path):
             folder = f"sys/devices/system/cpu/cpu{cpu}/cache/index{index}"
             files |= {f"{folder}/level": level, f"{folder}/size": size, f"{folder}/shared_cpu_list": sharers}
     assert ceilings.cache_bytes(lay_out(tmp_path, files)) == 64 * 2**20
+
+
+def test_an_engine_s_quota_is_found_from_another_pod_s_cgroup_namespace(tmp_path):
+    (tmp_path / "proc/7").mkdir(parents=True)
+    (tmp_path / "proc/7/cgroup").write_text("0::/../../pod-b/engine\n")
+    for group, pid, quota in (("besteffort", 8, 100_000), ("burstable", 7, 250_000)):
+        (pod := tmp_path / "sys/fs/cgroup/kubepods" / group / "pod-b").joinpath("engine").mkdir(parents=True)
+        (pod / "engine/cgroup.procs").write_text(f"{pid}\n")
+        (pod / "cpu.max").write_text(f"{quota} 100000\n")
+    assert cgroup.Cgroup(7, tmp_path).cpu_limit() == (2.5, pod)
+
+
+def test_the_monitor_gives_the_node_s_memory_and_not_its_own_container_s():
+    def names(**options):
+        return {source.name for source in host_sources(**options)}
+
+    assert names() - names(whole_host=True) == {"cgroup"}

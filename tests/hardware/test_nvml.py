@@ -5,6 +5,7 @@ import pytest
 
 import meshtrace
 from meshtrace.hardware import sampler as sampling
+from meshtrace.hardware.gpu import slow_reads as shared_reads
 from meshtrace.hardware.gpu.nvidia import NvidiaSource
 from meshtrace.hardware.sampler import Sampler
 from tests.support.nvml_stand_in import CARDS, GIB, GPU_IS_LOST, NOT_SUPPORTED, VERSION_MISMATCH
@@ -157,3 +158,32 @@ def test_sampling_goes_on_after_a_fork():
         print("sampled")
     """)
     assert done.stdout == "sampled\n"
+
+
+@pytest.fixture
+def slow_reads(monkeypatch):
+    import pynvml
+
+    made, read = [], pynvml.nvmlDeviceGetPcieThroughput
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetPcieThroughput", lambda *given: made.append(1) or read(*given))
+    return made
+
+
+@pytest.mark.parametrize(("engine_pids", "read", "calls"), [([103], 1, 4 * 2), ([], 8, 4 * 4)])
+def test_of_eight_gpus_only_the_engine_s_get_the_slow_pcie_read_and_two_a_tick_at_most(
+    driver, slow_reads, engine_pids, read, calls
+):
+    for index in range(8):
+        driver.add("A100", rx_bytes_per_s=1e9).runs((100 + index, 10**9, 50))
+    source = NvidiaSource()
+    source.engine_pids = lambda: engine_pids
+    source.open()
+    gpus = [source.read() for _ in range(4)][-1]["gpus"]
+    source.close()
+    assert (sum(gpu.pcie_rx_bytes_per_s is not None for gpu in gpus), len(slow_reads)) == (read, calls)
+
+
+def test_a_host_s_workers_share_a_slow_read(monkeypatch):
+    monkeypatch.setattr(shared_reads, "_FRESH_S", 60)
+    run_python("from meshtrace.hardware.gpu.slow_reads import shared; shared('GPU-1', lambda: (1, 2))")
+    assert shared_reads.shared("GPU-1", lambda: (3, 4)) == (1, 2)

@@ -65,7 +65,7 @@ def test_routes_that_call_no_model_are_left_out(client, traced):
 
 def test_health_checks_never_reach_the_queue(client, traced):
     client.get("/health", headers={"X-Request-Start": f"t={time.time() - 1}"})
-    assert tracing.active.enqueued == 0
+    assert tracing.active.backlog.enqueued == 0
 
 
 def test_a_model_route_s_refusals_count(client, traced):

@@ -62,35 +62,6 @@ if __name__ == "__main__":
     assert sum(point.as_int for point in sink.points("meshtrace.requests")) == len(sink.spans()) == 6
 
 
-@pytest.mark.parametrize("waits_for", ["a task", "the lock"])
-def test_an_idle_pool_worker_dies_whichever_of_its_threads_takes_the_signal(waits_for):
-    source = """
-        import multiprocessing.pool, signal, sys, threading, time, meshtrace
-        meshtrace.init(console=False)
-        fork = multiprocessing.get_context("fork")
-        tasks, results = fork.SimpleQueue(), fork.SimpleQueue()
-
-        def take_the_signal():
-            time.sleep(0.5)  # The main thread is asleep by then.
-            signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
-
-        @meshtrace.request
-        def task():
-            if sys.argv[1] == "the lock":
-                tasks._rlock.acquire()  # As the pool's `terminate()` does.
-            threading.Thread(target=take_the_signal, daemon=True).start()
-
-        worker = fork.Process(target=multiprocessing.pool.worker, args=(tasks, results))
-        worker.start()
-        tasks.put((0, 0, task, (), {}))
-        worker.join(10)
-        status = worker.exitcode
-        worker.kill()
-        assert status == -signal.SIGTERM, status
-    """
-    run_python(source, waits_for)
-
-
 def test_a_pool_s_worker_that_is_busy_has_no_handler_to_delay_its_end():
     run_python("""
         import multiprocessing, signal, meshtrace

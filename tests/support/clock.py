@@ -2,6 +2,7 @@
 
 import time
 
+from meshtrace.integrations import otel_spans
 from meshtrace.tracing import calls, foreign, http_calls, markers, spans, steps, wrappers
 
 _PAST_NS = 600 * 10**9  # So that the worker never waits for a reading from the future.
@@ -10,7 +11,7 @@ _PAST_NS = 600 * 10**9  # So that the worker never waits for a reading from the 
 class Clock:
     def __init__(self, monkeypatch):
         self._now_ns, self._cpu_ns = max(time.monotonic_ns() - _PAST_NS, 1), 1
-        for module in (calls, foreign, http_calls, markers, spans, steps, wrappers):
+        for module in (otel_spans, calls, foreign, http_calls, markers, spans, steps, wrappers):
             monkeypatch.setattr(module, "monotonic_ns", self._read)
         monkeypatch.setattr(spans, "process_time_ns", lambda: self._cpu_ns)
 

@@ -74,8 +74,8 @@ class _Handler(BaseHTTPRequestHandler):
             server.refusals -= 1
             self._reply(429, b'{"error": "slow down"}', {"Retry-After": "1"})
         else:
-            time.sleep(server.delay_s)
             with contextlib.closing(socket.create_connection(server.upstream.split(":"))) as upstream:
+                time.sleep(server.delay_s)  # As on a link, it is the data that is late.
                 head = f"{self.command} {self.path} HTTP/1.1\r\nHost: {server.upstream}\r\n"
                 head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
                 upstream.sendall(head.encode() + body)

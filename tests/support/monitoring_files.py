@@ -19,13 +19,14 @@ def grafana_rules():
     return _rules("dashboards/provisioning/alerting/meshtrace.yaml")
 
 
-def grafana_queries():
+def grafana_targets():
+    """Each with its panel. An alert rule's query has none."""
     boards = [json.loads(path.read_text()) for path in (ROOT / "dashboards/json").iterdir()]
     in_panels = [
-        target["expr"] for board in boards for panel in board["panels"] for target in panel["targets"]
+        (panel, target) for board in boards for panel in board["panels"] for target in panel["targets"]
     ]
-    return in_panels + [step["model"]["expr"] for rule in grafana_rules() for step in rule["data"][:-1]]
+    return in_panels + [({}, step["model"]) for rule in grafana_rules() for step in rule["data"][:-1]]
 
 
 def all_queries():
-    return grafana_queries() + [rule["expr"] for rule in prometheus_rules()]
+    return [target["expr"] for _, target in grafana_targets()] + [rule["expr"] for rule in prometheus_rules()]

@@ -153,8 +153,8 @@ def ollama(models=None, host="127.0.0.1", launcher=(), version="0.20", **variabl
 
 
 @contextlib.contextmanager
-def llama_server(*arguments, kind="Q8_0", file=None, host="127.0.0.1", launcher=()):
-    port = free_port()
+def llama_server(*arguments, kind="Q8_0", file=None, host="127.0.0.1", launcher=(), port=None):
+    port = port or free_port()
     command = [
         *launcher,
         conda_program("llama.cpp", "llama-server"),
@@ -169,7 +169,7 @@ def llama_server(*arguments, kind="Q8_0", file=None, host="127.0.0.1", launcher=
 
 
 def llama_server_with_tools(*arguments):
-    """The test model's own template has no tools. Held to their grammar, it can still call one."""
+    """The test model's own template has no tools. With examples and a grammar, it can still call one."""
     return llama_server("--chat-template-file", Path(__file__).with_name("tools.jinja"), *arguments)
 
 

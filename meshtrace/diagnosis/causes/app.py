@@ -108,6 +108,10 @@ class EventLoopBlocked(Rule):
         function = stretch.span.blocked and stretch.span.blocked.function
         return function and (function.name, function.file)
 
+    def names(self, claims: Claims) -> str:
+        function = claims.main.span.blocked and claims.main.span.blocked.function
+        return function.name if function else ""
+
     def explain(self, claims: Claims) -> Finding:
         return Finding(
             f"{_holder(claims)} held the event loop for {units.seconds(claims.seconds)} of this time",

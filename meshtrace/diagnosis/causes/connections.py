@@ -48,6 +48,9 @@ class Retries(Rule):
     def subject(self, stretch: Stretch) -> None:
         return None
 
+    def names(self, claims: Claims) -> str:
+        return _server(claims)
+
     def explain(self, claims: Claims) -> Finding:
         attempts = _attempts(claims)
         errors = ", ".join(dict.fromkeys(one.span.error_type or "error" for one in attempts))

@@ -36,6 +36,8 @@ class PrefillInterference(Rule):
     def claim(self, stretch: Stretch) -> float:
         if stretch.call is None or stretch.facts.slots == 1 or not stretch.is_stage:
             return 0
+        if stretch.call.sharing is None and not stretch.conditions.load.prompt_tokens:
+            return 0  # Nothing shows another prompt.
         overlap = overlap_ns(stretch.sharing.prompts, [stretch.interval]) / NS_PER_S / stretch.duration_s
         if stretch.phase == "engine_queue":  # With every slot taken, it would have waited anyway.
             has_a_slot = stretch.call.callers_ahead < (stretch.facts.slots or float("inf"))

@@ -139,6 +139,11 @@ def _of_the_app(stretch: Stretch) -> _Gap:
             f"{count:,} spans beyond the limit for one request were not recorded",
             "Mark the loop rather than each turn of it, or split the work into several requests",
         )
+    if stretch.timeline.remote:
+        return _Gap(
+            "the client was busy between two calls, which a proxy cannot see into",
+            "Trace or profile the client",
+        )
     functions = stretch.span.profile.functions if stretch.span.profile else ()
     if (waiter := max(functions, key=lambda one: one.waiting_s, default=None)) and waiter.waiting_s:
         return _Gap(

@@ -5,8 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any, Literal
 
+from meshtrace.hardware.gpu import slow_reads
 from meshtrace.hardware.gpu.vendor import GpuSource
 from meshtrace.hardware.source import AbsentError, DownError, Fields
 from meshtrace.records.hardware import GpuReading
@@ -17,6 +20,7 @@ _PCIE_TX, _PCIE_RX = 0, 1
 _GPM_HBM_PERCENT, _GPM_PCIE_TX_MIB, _GPM_PCIE_RX_MIB = 10, 20, 21
 _GPM_SHORTEST_INTERVAL_S = 0.1  # The driver refreshes these counters no faster.
 _VIRTUAL_GUEST = 2
+_SLOW_READS_PER_TICK = 2  # The other GPUs keep their last figures until their turn.
 # "Idle" and "application clocks" are reasons too, but neither is throttling.
 _THROTTLES: tuple[tuple[int, Literal["thermal", "hardware", "power_cap"]], ...] = (
     (0x20 | 0x40, "thermal"),
@@ -55,10 +59,26 @@ class NvidiaSource(GpuSource):
             gpu.cuda_index = cuda_index
 
     def read(self) -> Fields:
-        readings = tuple(reading for gpu in self._gpus if (reading := gpu.read()))
+        readings = {gpu: reading for gpu in self._gpus if (reading := gpu.read())}
         if not readings:
             raise DownError("every GPU is lost")
-        return {"gpus": readings}
+        # Without GPM, a GPU's PCIe traffic takes 40 ms to read.
+        lacking = [
+            gpu for gpu, one in readings.items() if one.pcie_rx_bytes_per_s is None and not one.unified
+        ]
+        if len(lacking) > _SLOW_READS_PER_TICK:
+            pids = set(self.engine_pids())
+            engines = [gpu for gpu in lacking if pids & (readings[gpu].process_bytes or {}).keys()]
+            # In a container, the driver's process ids are not ours.
+            lacking = engines or [gpu for gpu in lacking if readings[gpu].process_bytes or readings[gpu].busy]
+        for gpu in sorted(lacking, key=attrgetter("pcie_read_at"))[:_SLOW_READS_PER_TICK]:
+            gpu.read_pcie()
+        for gpu in lacking:
+            if gpu.pcie:
+                readings[gpu] = replace(
+                    readings[gpu], pcie_rx_bytes_per_s=gpu.pcie[0], pcie_tx_bytes_per_s=gpu.pcie[1]
+                )
+        return {"gpus": tuple(readings.values())}
 
     def close(self) -> None:
         for gpu in self._gpus:
@@ -73,6 +93,10 @@ class NvidiaSource(GpuSource):
 
 
 SOURCE = NvidiaSource
+
+
+def _from_mib(rate: float | None) -> float | None:
+    return None if rate is None else rate * _MIB
 
 
 def _mismatch(nvml: Any) -> type[Exception]:
@@ -112,6 +136,8 @@ class _Gpu:
         self._gpm_sampled_at: float | None = None
         self._gpm_figures: dict[int, float] = {}
         self._process_times_us = 0
+        self.pcie: slow_reads.Pair | None = None
+        self.pcie_read_at = 0.0
         if not self.uuid:
             return
 
@@ -154,8 +180,8 @@ class _Gpu:
                 if hbm_percent is not None and self._peak_bytes_per_s
                 else None
             ),
-            pcie_rx_bytes_per_s=None if unified else self._pcie(gpm.get(_GPM_PCIE_RX_MIB), _PCIE_RX),
-            pcie_tx_bytes_per_s=None if unified else self._pcie(gpm.get(_GPM_PCIE_TX_MIB), _PCIE_TX),
+            pcie_rx_bytes_per_s=None if unified else _from_mib(gpm.get(_GPM_PCIE_RX_MIB)),
+            pcie_tx_bytes_per_s=None if unified else _from_mib(gpm.get(_GPM_PCIE_TX_MIB)),
             link_generation=self._ask("CurrPcieLinkGeneration"),
             link_max_generation=self._link_best[0],
             link_width=self._ask("CurrPcieLinkWidth"),
@@ -170,12 +196,14 @@ class _Gpu:
         while self._gpm_samples:
             self._call("nvmlGpmSampleFree", self._gpm_samples.pop())
 
-    def _pcie(self, gpm_mib_per_s: float | None, direction: int) -> float | None:
+    def read_pcie(self) -> None:
         """The cumulative counters are not used: they wrap at 32 bits, several times a tick on a fast link."""
-        if gpm_mib_per_s is not None:
-            return gpm_mib_per_s * _MIB
-        kib_per_s = self._ask("PcieThroughput", direction)  # Blocks for 20 ms.
-        return None if kib_per_s is None else float(kib_per_s * _KIB)
+
+        def read() -> slow_reads.Pair | None:
+            rx, tx = (self._ask("PcieThroughput", direction) for direction in (_PCIE_RX, _PCIE_TX))
+            return None if rx is None or tx is None else (float(rx * _KIB), float(tx * _KIB))
+
+        self.pcie, self.pcie_read_at = slow_reads.shared(self.uuid, read), time.monotonic()
 
     def _throttle(self) -> Literal["thermal", "hardware", "power_cap"] | None:
         reasons = self._ask("CurrentClocksEventReasons")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+
 from meshtrace.hardware.source import Source
 
 
@@ -10,3 +12,4 @@ class GpuSource(Source):
 
     library: str | None = None  # The module that `open` imports.
     remedy: str  # For a driver that is there, but gives no readings.
+    engine_pids: Callable[[], Collection[int]] = staticmethod(tuple)  # Slow readings are for their GPUs.

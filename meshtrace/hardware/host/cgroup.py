@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import psutil
 
 from meshtrace.hardware.source import AbsentError, Fields, Source, read_number, read_table, read_text
 
+_DEEPEST_SHARED_ANCESTOR = 4  # Under Kubernetes: the kubelet's, all pods', a class of pods, and one pod.
+
 
 class Cgroup:
     """A limit may sit on any ancestor, so the tightest one on the way up counts."""
 
     def __init__(self, pid: int | str = "self", root: Path = Path("/")) -> None:
+        self._pid = pid
         self._mount = root / "sys/fs/cgroup"
         self._paths: dict[str, str] = {}
         for line in (read_text(root / f"proc/{pid}/cgroup") or "").splitlines():
@@ -41,12 +45,26 @@ class Cgroup:
     def _folders(self, controller: str) -> Iterator[Path]:
         version_1 = controller in self._paths
         path = self._paths.get(controller if version_1 else "")
-        if path is None or ".." in path.split("/"):  # Outside our cgroup namespace: we cannot see it.
+        if path is None:
             return
         top = self._mount / controller if version_1 else self._mount
         parts = Path(path).parts[1:]
+        if ".." in parts:
+            if (found := _find(top, tuple(part for part in parts if part != ".."), str(self._pid))) is None:
+                return
+            parts = found.relative_to(top).parts
         for depth in range(len(parts), -1, -1):
             yield top.joinpath(*parts[:depth])
+
+
+@lru_cache(maxsize=64)
+def _find(top: Path, ending: tuple[str, ...], pid: str) -> Path | None:
+    """From another cgroup namespace, only the end of a path is given. The host's tree must be mounted."""
+    for depth in range(_DEEPEST_SHARED_ANCESTOR + 1):
+        for ancestor in top.glob("/".join("*" * depth)) if depth else [top]:
+            if pid in (read_text(ancestor.joinpath(*ending, "cgroup.procs")) or "").split():
+                return ancestor.joinpath(*ending)
+    return None
 
 
 def throttled_s(folder: Path) -> float | None:

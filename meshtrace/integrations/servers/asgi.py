@@ -40,6 +40,7 @@ class ASGIMiddleware:
         served.join()
         exchange = _Exchange(served, scope, receive, send)
         if around:  # The scope that the router fills in may be a copy of the outer one.
+            served.request.learn_name = exchange.name
             try:
                 return await self.app(scope, receive, exchange.send_within)
             finally:
@@ -47,6 +48,7 @@ class ASGIMiddleware:
                 context.attach(before)
 
         scope["meshtrace.served"] = served
+        served.request.learn_name = exchange.name
         serving.serving.set(served)
         try:
             await self.app(scope, exchange.receive, exchange.send)

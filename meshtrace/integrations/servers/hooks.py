@@ -10,6 +10,8 @@ from meshtrace.integrations.servers import served
 from meshtrace.integrations.servers.asgi import ASGIMiddleware
 from meshtrace.integrations.servers.wsgi import WSGIMiddleware
 
+_WSGI_WORKERS = ("SyncWorker", "ThreadWorker", "GeventWorker", "GeventPyWSGIWorker", "EventletWorker")
+
 
 def install_starlette(applications: Any, patches: Patches) -> None:
     patches.wrap(applications.Starlette, "__call__", _asgi)
@@ -80,12 +82,20 @@ def _load_asgi(wrapped: Any, config: Any, args: tuple[Any, ...], kwargs: dict[st
     result = wrapped(*args, **kwargs)
     if hasattr(config, "loaded_app"):
         config.loaded_app = ASGIMiddleware(config.loaded_app)
+    _serving()
     return result
 
 
 def _load_wsgi(wrapped: Any, worker: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = wrapped(*args, **kwargs)
     # Other workers keep an ASGI or an aiohttp app under the same name.
-    if type(worker).__name__ in ("SyncWorker", "ThreadWorker") and hasattr(worker, "wsgi"):
+    if type(worker).__name__ in _WSGI_WORKERS and hasattr(worker, "wsgi"):
         worker.wsgi = WSGIMiddleware(worker.wsgi)
+    _serving()
     return result
+
+
+def _serving() -> None:
+    """So that the first request does not wait for our imports. Any patching by gevent is over by now."""
+    if tracing.active:
+        tracing.active.start_services()

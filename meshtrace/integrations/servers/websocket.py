@@ -70,6 +70,8 @@ class _Conversation:
             if not turn.is_read and not turn.served.request.end_ns:
                 turn.served.request.outcome = "cancelled" if left else "accepted"
                 turn.served.finish(None if left else error)
+            elif turn.is_read:
+                turn.check(patient=False)
 
     @faults.guarded
     def _begin_turn(self) -> None:
@@ -115,10 +117,10 @@ class _Turn:
         if self._reader is None:  # Not asyncio.
             self.served.finish()
         else:
-            self._check()
+            self.check()
 
     @faults.guarded
-    def _check(self) -> None:
+    def check(self, patient: bool = True) -> None:
         request = self.served.request
         if request.end_ns:
             return
@@ -127,7 +129,7 @@ class _Turn:
             last_ns = max((self.active_ns, *(span.end_ns for span in spans)))
             tasks = {span.task() for span in spans if span.task} - {None, self._reader}
             is_done = spans and all(task and task.done() for task in tasks)
-            if is_done or monotonic_ns() - last_ns > _LONGEST_SILENCE_NS:
+            if is_done or not patient or monotonic_ns() - last_ns > _LONGEST_SILENCE_NS:
                 request.finish(None, last_ns)
                 return
-        self._reader.get_loop().call_later(_CHECK_S, self._check)
+        self._reader.get_loop().call_later(_CHECK_S, self.check)

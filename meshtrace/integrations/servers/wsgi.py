@@ -47,7 +47,7 @@ class WSGIMiddleware:
         ):
             served.finish()
             return body
-        return _Body(body, served, inside)
+        return (_SizedBody if hasattr(type(body), "__len__") else _Body)(body, served, inside)
 
 
 class _Inside:
@@ -101,7 +101,18 @@ class _Body:
         self._served.finish(GeneratorExit())
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # `hasattr` would promise a special method, which only a class can give.
+            raise AttributeError(name)
         return getattr(self._body, name)
+
+
+class _SizedBody(_Body):
+    def __len__(self) -> int:
+        return len(self._body)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[bytes]:
+        self._chunks = None  # A server may go through one that has a length twice, first to count its bytes.
+        return self
 
 
 def _headers(environ: Any) -> dict[str, str]:
