@@ -9,6 +9,12 @@ inhibit_rules:
   - source_matchers: [alertname="MeshtraceLatencyBurnsFast"]
     target_matchers: [alertname="MeshtraceLatencyBurnsSlowly"]
     equal: [service_name, agent]
+  - source_matchers: [alertname="MeshtraceObjectiveBurnsFast"]
+    target_matchers: [alertname="MeshtraceObjectiveBurnsSlowly"]
+    equal: [service_name, agent, objective]
+  - source_matchers: [alertname="MeshtraceEngineHung"]
+    target_matchers: [alertname="MeshtraceRequestsStuck", waits_for="model_call"]
+    equal: [service_name]
 
 receivers:
   - name: operators

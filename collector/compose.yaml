@@ -1,3 +1,4 @@
+# Start it from the folder that `meshtrace stack` writes.
 name: meshtrace
 
 services:
@@ -32,6 +33,7 @@ services:
       - --storage.tsdb.path=/prometheus
       - --web.enable-remote-write-receiver
       - --enable-feature=exemplar-storage
+      - --web.user-assets=/etc/meshtrace/pages # The runbook, to which alerts link.
     volumes: [./:/etc/meshtrace:ro, prometheus:/prometheus]
     ports: [127.0.0.1:9090:9090]
     restart: unless-stopped
@@ -69,8 +71,7 @@ services:
   demo:
     profiles: [demo]
     build:
-      context: ..
-      dockerfile: collector/Dockerfile
+      context: .
       args:
         EXTRAS: "[transformers]"
     command: [meshtrace, demo, --repeat]

@@ -9,16 +9,20 @@ import tempfile
 from pathlib import Path
 
 CACHE = Path(os.environ.get("MESHTRACE_DEV_CACHE") or Path.home() / ".cache" / "meshtrace-dev")
+WANTS_PROMETHEUS_3 = os.environ.get("MESHTRACE_DEV_PROMETHEUS") == "3"
 _BUILDER = "go.opentelemetry.io/collector/cmd/builder@v0.165.0"
 _JAEGER = "github.com/jaegertracing/jaeger@v1.75.0"
+_PROMETHEUS_3 = "github.com/prometheus/prometheus@v0.305.0"  # Release 3.5.0, as in the compose file.
 _ALERTMANAGER = "github.com/prometheus/alertmanager@v0.28.1"
 # Less for the compiler to do: no inlining and no debugging data. The Collector's builder always trims paths,
 # and only builds with the same flags share compiled packages.
 _GO_FLAGS = "-trimpath '-gcflags=all=-l -dwarf=false' '-ldflags=-s -w'"
 
 
-def packaged(name):
-    """prometheus or promtool."""
+def prometheus(name="prometheus"):
+    """Or promtool. Debian's, unless MESHTRACE_DEV_PROMETHEUS is 3: that takes some minutes to build."""
+    if WANTS_PROMETHEUS_3:
+        return _from_module(name, _PROMETHEUS_3, f"./cmd/{name}")
     if found := shutil.which(name):
         return found
     path = CACHE / "debian" / "usr" / "bin" / name

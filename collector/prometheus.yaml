@@ -1,4 +1,4 @@
-# Start Prometheus with --web.enable-remote-write-receiver --enable-feature=exemplar-storage.
+# Start Prometheus with --web.enable-remote-write-receiver --enable-feature=exemplar-storage --web.user-assets=pages.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s

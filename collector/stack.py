@@ -8,11 +8,10 @@ import subprocess
 import sys
 import time
 import urllib.request
-from pathlib import Path
 
 from collector import programs
 
-HERE = Path(__file__).parent
+MESHTRACE = (sys.executable, "-m", "meshtrace")
 PORTS = {
     "otlp_grpc": 4317,
     "otlp_http": 4318,
@@ -26,20 +25,28 @@ PORTS = {
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-class NativeStack:
-    """The shipped configuration, with loopback addresses in place of the compose file's host names."""
+def write(folder, *options, command=MESHTRACE):
+    folder.mkdir(parents=True, exist_ok=True)
+    subprocess.run([*command, "stack", ".", *options], cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
-    def __init__(self, folder, ports=PORTS):
+
+class NativeStack:
+    """What `meshtrace stack` writes, with loopback addresses in place of the compose file's host names."""
+
+    def __init__(self, folder, ports=PORTS, *options, command=MESHTRACE):
         self.folder = folder
         self.at = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
         self.processes = {}
-        (folder / "queue").mkdir(parents=True, exist_ok=True)
-        for name in ("prometheus", "alertmanager", "rules", "targets"):
-            text = (HERE / f"{name}.yaml").read_text()
-            text = text.replace("alertmanager:9093", self.at["alertmanager"]).replace(
-                "collector:8888", self.at["own_metrics"]
-            )
-            (folder / f"{name}.yaml").write_text(text)
+        links = [f"--{name}-url=http://{self.at[name]}" for name in ("prometheus", "jaeger")]
+        write(folder, "--overwrite", "--no-grafana", *links, *options, command=command)
+        (folder / "queue").mkdir(exist_ok=True)
+        self.edit("prometheus.yaml", "alertmanager:9093", self.at["alertmanager"])
+        self.edit("prometheus.yaml", "collector:8888", self.at["own_metrics"])
+
+    def edit(self, name, old, new):
+        path = self.folder / name
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
 
     def __enter__(self):
         return self
@@ -59,11 +66,10 @@ class NativeStack:
             "--config.file=prometheus.yaml",
             "--storage.tsdb.path=prometheus",
             "--web.enable-remote-write-receiver",
+            "--web.user-assets=pages",
         ]
         flags += ["--enable-feature=exemplar-storage", f"--web.listen-address={self.at['prometheus']}"]
-        self._start(
-            "prometheus", [programs.packaged("prometheus"), *flags], f"{self.at['prometheus']}/-/ready"
-        )
+        self._start("prometheus", [programs.prometheus(), *flags], f"{self.at['prometheus']}/-/ready")
 
     def start_alertmanager(self):
         flags = [
@@ -92,7 +98,7 @@ class NativeStack:
         )
 
     def start_collector(self, *overlays, **env):
-        configs = [f"--config={HERE / name}" for name in ("collector.yaml", *overlays)]
+        configs = [f"--config={name}" for name in ("collector.yaml", *overlays)]
         addresses = {
             "OTLP_GRPC": "otlp_grpc",
             "OTLP_HTTP": "otlp_http",
@@ -147,13 +153,15 @@ def main():
         "--demo", action="store_true", help="with Docker, also run the demo, to fill the dashboards"
     )
     arguments = parser.parse_args()
+    folder = programs.CACHE / "stack"
     if _has_docker():
         profile = ["--profile", "demo"] if arguments.demo else []
         print("Grafana will be at http://127.0.0.1:3000, and OTLP at http://127.0.0.1:4318.", flush=True)
-        os.execvp("docker", ["docker", "compose", "--file", str(HERE / "compose.yaml"), *profile, "up"])
+        write(folder, "--overwrite")
+        os.execvp("docker", ["docker", "compose", "--file", str(folder / "compose.yaml"), *profile, "up"])
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with NativeStack(programs.CACHE / "stack") as stack:
+    with NativeStack(folder) as stack:
         stack.start()
         print(f"No Docker engine, so these run natively, without Grafana. Data and logs: {stack.folder}")
         for title, name in {

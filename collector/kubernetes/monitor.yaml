@@ -1,6 +1,8 @@
-# `meshtrace monitor` on each node that runs an engine. Build the image from collector/Dockerfile, and first:
+# `meshtrace monitor` on each node that runs an engine. In the folder that `meshtrace stack --image IMAGE` wrote:
+#   docker build --tag IMAGE . && docker push IMAGE
 #   kubectl create secret generic meshtrace-monitor --from-literal=token=$(openssl rand -hex 16)
 #   kubectl label node NODE meshtrace/engine=true
+#   kubectl apply --filename kubernetes
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -24,7 +26,8 @@ spec:
         - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
       containers:
         - name: monitor
-          image: meshtrace:0.1.0
+          image: meshtrace:latest
+          imagePullPolicy: IfNotPresent
           command: [meshtrace, monitor, --host, 0.0.0.0]
           env:
             - name: MESHTRACE_MONITOR_TOKEN
@@ -49,7 +52,10 @@ spec:
               add: [SYS_PTRACE, DAC_READ_SEARCH, PERFMON]
           volumeMounts:
             - { name: calibration, mountPath: /var/cache/meshtrace, readOnly: true }
+            - { name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true }
       volumes:
+        - name: cgroups # The node's, for each engine's CPU quota. A container has only its own.
+          hostPath: { path: /sys/fs/cgroup, type: Directory }
         - name: calibration # On the idle node: XDG_CACHE_HOME=/var/cache/meshtrace meshtrace calibrate
           hostPath: { path: /var/cache/meshtrace, type: DirectoryOrCreate }
 ---
@@ -57,11 +63,15 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: meshtrace-monitor
+  labels:
+    release: kube-prometheus-stack
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: meshtrace-monitor
   podMetricsEndpoints:
     - port: metrics
+      relabelings:
+        - { sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance }
       authorization:
         credentials: { name: meshtrace-monitor, key: token }

@@ -31,7 +31,7 @@ def files(site):
     resource = {
         "apiVersion": "monitoring.coreos.com/v1",
         "kind": "PrometheusRule",
-        "metadata": {"name": "meshtrace"},
+        "metadata": {"name": "meshtrace", "labels": {"release": "kube-prometheus-stack"}},
     }
     drawn = {
         "what-is-slow": boards.what_is_slow(site.objective),
@@ -47,6 +47,7 @@ def files(site):
         ),
         "docs/causes.md": causes.page(),
         "docs/runbook.md": rules.runbook(defined),
+        "collector/pages/runbook.html": rules.runbook_page(defined),
         **{
             f"dashboards/json/{name}.json": json.dumps(plain(one), indent=1) + "\n"
             for name, one in drawn.items()
@@ -65,7 +66,7 @@ def main():
         type=float,
         default=10,
         choices=REQUEST_DURATION.buckets,
-        help="seconds; a histogram's bound",
+        help="seconds, for agents that set no objective; a histogram's bound",
     )
     parser.add_argument(
         "--target", type=float, default=99, help="the percentage of requests within the objective"
@@ -73,7 +74,9 @@ def main():
     parser.add_argument("--datasource-uid", default="meshtrace-prometheus", help="for Grafana's rules")
     parser.add_argument("--grafana-url", default="http://127.0.0.1:3000", help="for links")
     parser.add_argument("--jaeger-url", default="http://127.0.0.1:16686", help="for links")
-    parser.add_argument("--runbook-url", default="docs/runbook.md", help="where you publish it")
+    parser.add_argument(
+        "--runbook-url", default="http://127.0.0.1:9090/user/runbook.html", help="where you publish it"
+    )
     site = parser.parse_args()
     if not 0 < site.target < 100:
         parser.error("--target must be a percentage above 0 and below 100")

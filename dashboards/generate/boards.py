@@ -25,7 +25,10 @@ def _quantile(share, histogram, selector, by="le"):
 
 def what_is_slow(objective_s):
     requests, seconds = (f"meshtrace_bottleneck_{unit}_total{{{_AGENT}}}" for unit in ("requests", "seconds"))
-    verdict = "phase, domain, cause"
+    causes, verdict = f"meshtrace_cause_seconds_total{{{_AGENT}}}", "phase, domain, cause"
+    judged = f"meshtrace_objective_requests_total{{{_AGENT}}}"
+    met = f'meshtrace_objective_requests_total{{{_AGENT}, met="true"}}'
+    failed = f'gen_ai_client_operation_duration_seconds_count{{{_SERVICE}, error_type!~"|cancelled"}}'
     attempts = f"sum {grown(f'meshtrace_requests_total{{{_AGENT}}}', _RANGE)}"
     accepted = f"sum {grown(f'meshtrace_requests_total{{{_ACCEPTED}}}', _RANGE)}"
     lost_now = _count(seconds, "10m", verdict)
@@ -56,6 +59,15 @@ def what_is_slow(objective_s):
         ],
         [
             over_time(
+                "Seconds by cause",
+                "The mean request, with every second under its cause. A second cause shows here before it binds.",
+                "s",
+                {
+                    "{{cause}}": f"({_count(causes, _STEP, 'cause')} > 0) / scalar(sum {grown(requests, _STEP)})"
+                },
+                stacked=True,
+            ),
+            over_time(
                 "The verdict over time",
                 "The share of requests with each verdict. Every request has one, so decode alone is no fault.",
                 "percentunit",
@@ -76,8 +88,44 @@ def what_is_slow(objective_s):
         ],
         [
             over_time(
+                "Requests in flight",
+                "Across all workers. A request counts elsewhere only once it has ended.",
+                "short",
+                {"{{agent}}": f"sum by (agent) (meshtrace_requests_in_flight{{{_AGENT}}})"},
+                stacked=True,
+            ),
+            over_time(
+                "What they wait for",
+                "The oldest open request, and the longest that any has gone with no sign of life from each thing.",
+                "s",
+                {
+                    "oldest request": f"max(meshtrace_oldest_request_age_seconds{{{_AGENT}}})",
+                    "{{waits_for}} {{target}}": f"max by (waits_for, target) (meshtrace_longest_wait_seconds{{{_AGENT}}})",
+                },
+            ),
+            over_time(
+                "Failed model calls",
+                "Also those that the app caught, or tried again. Empty while all is well.",
+                "short",
+                {
+                    "{{server_address}}:{{server_port}} {{error_type}}": _count(
+                        failed, _STEP, "server_address, server_port, error_type"
+                    )
+                },
+            ),
+        ],
+        [
+            over_time(
+                "Objectives met",
+                "For agents that set objectives, with `init(objectives=)` or MESHTRACE_OBJECTIVES.",
+                "percentunit",
+                {
+                    "{{agent}}: {{objective}}": f"{_count(met, _STEP, 'agent, objective')} / ({_count(judged, _STEP, 'agent, objective')} > 0)"
+                },
+            ).max(1),
+            over_time(
                 "Latency: all attempts beside accepted",
-                f"Fast refusals pull only the first down. The objective is {objective_s:g} s. A dot opens its trace, if that was kept.",
+                f"Fast refusals pull only the first down. An agent that sets no objective is held to {objective_s:g} s. A dot opens its trace, if that was kept.",
                 "s",
                 {
                     f"p{percent} {name}": _quantile(percent / 100, _DURATION, selector)
@@ -99,11 +147,18 @@ def what_is_slow(objective_s):
         ],
         [
             bars(
-                "Seconds by verdict",
-                "Time in the binding phase, over the time range. Fix the longest first.",
+                "Seconds by phase and cause",
+                "All of the requests' time, over the time range. Fix the longest first.",
                 "s",
                 _VERDICT,
-                f"sort_desc({_count(seconds, _RANGE, verdict)} > 0)",
+                f"sort_desc({_count(causes, _RANGE, verdict)} > 0)",
+            ),
+            bars(
+                "What the verdicts name",
+                "Requests by the tool, service, function or model that bound them.",
+                "short",
+                "{{cause}}: {{subject}}",
+                f"topk(10, round({_count(f'meshtrace_bottleneck_subject_requests_total{{{_AGENT}}}', _RANGE, 'cause, subject')}) > 0)",
             ),
             bars(
                 "Warnings",
@@ -169,7 +224,11 @@ def four_domains():
             {f"{where} {kind}": gauge(f"memory_{kind}_bytes", domain, "")} for kind in ("used", "limit")
         )
         return against_ceiling(
-            title, "In a container, the limit is the container's.", "decbytes", used, limit
+            title,
+            "For an app in a container, the limit is the container's. A monitor gives the host's.",
+            "decbytes",
+            used,
+            limit,
         )
 
     bound = _rate("meshtrace_bottleneck_seconds_total", _AGENT, "domain")
@@ -251,6 +310,13 @@ def releases():
                 "s",
                 "{{phase}}, {{bundle}}",
                 f"{in_range('meshtrace_phase_duration_seconds_sum', _AGENT, 'phase, bundle')} / {each}",
+            ).height(12),
+            bars(
+                "Time by cause",
+                "The mean request.",
+                "s",
+                "{{cause}}, {{bundle}}",
+                f"({in_range('meshtrace_cause_seconds_total', _AGENT, 'cause, bundle')} > 0) / {each}",
             ).height(12),
             bars(
                 "Verdicts",

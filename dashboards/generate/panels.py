@@ -4,6 +4,8 @@ from grafana_foundation_sdk.builders import bargauge, common, dashboard, prometh
 from grafana_foundation_sdk.models import common as styles
 from grafana_foundation_sdk.models import dashboard as models
 
+from meshtrace.diagnosis.causes import CAUSES
+
 _SOURCE = styles.DataSourceRef(type_val="prometheus", uid="${datasource}")
 # Okabe and Ito's colours, which stay apart with colour blindness.
 _PHASE_COLOURS = {
@@ -40,7 +42,11 @@ def board(title, uid, rows, *, agents=True):
         .with_variable(_variable("service", "meshtrace_info, service_name"))
     )
     if agents:
-        built.with_variable(_variable("agent", 'meshtrace_requests_total{service_name=~"$service"}, agent'))
+        built.with_variable(
+            _variable(
+                "agent", '{__name__=~"meshtrace_requests_(total|in_flight)", service_name=~"$service"}, agent'
+            )
+        )
     number = 0
     for row in rows:
         for panel in row:
@@ -61,6 +67,11 @@ def over_time(title, description, unit, queries, *, stacked=False, exemplars=Fal
     if "{{phase}}" in queries:
         for phase, colour in _PHASE_COLOURS.items():
             panel.override_by_name(phase, [_setting("color", {"mode": "fixed", "fixedColor": colour})])
+    if "{{cause}}" in queries:
+        for cause in CAUSES.values():
+            panel.override_by_name(
+                cause.name, [_setting("color", {"mode": "fixed", "fixedColor": cause.colour})]
+            )
     return panel
 
 
@@ -98,12 +109,13 @@ def bars(title, description, unit, legend, query):
 
 
 def _panel(panel, title, description, unit):
-    # OTLP exports once a minute by default, and a rate needs several samples.
     return panel.title(title).description(description).unit(unit).datasource(_SOURCE).interval("1m")
 
 
 def _target(reference, legend, query):
-    return prometheus.Dataquery().ref_id(reference).datasource(_SOURCE).expr(query).legend_format(legend)
+    # OTLP exports once a minute by default. `$__rate_interval` heeds the target's interval, not the panel's.
+    target = prometheus.Dataquery().ref_id(reference).datasource(_SOURCE).interval("1m")
+    return target.expr(query).legend_format(legend)
 
 
 def _variable(name, source):

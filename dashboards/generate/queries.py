@@ -34,3 +34,20 @@ def slow_share(objective_s, window, selector=""):
 
 def _new(series, window):
     return f"last_over_time({series}[{window}]) unless last_over_time({series}[10m] offset {window})"
+
+
+def judged_count(window, selector="", by=f"{AGENT}, objective"):
+    return count(f"meshtrace_objective_requests_total{{{selector}}}".removesuffix("{}"), window, by)
+
+
+def missed_count(window, by=f"{AGENT}, objective"):
+    return judged_count(window, 'met="false"', by)
+
+
+def missed_share(window):
+    return f"{missed_count(window)} / ({judged_count(window)} > 0)"
+
+
+def without_own_objective(query):
+    own = 'last_over_time(meshtrace_objective_requests_total{objective="duration"}[1h])'
+    return f"({query}) unless on ({AGENT}) {own}"

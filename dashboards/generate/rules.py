@@ -1,5 +1,6 @@
 """The alerts as Prometheus rules, as Grafana-managed rules, and as the runbook."""
 
+import html
 import re
 from urllib.parse import quote
 
@@ -95,4 +96,25 @@ def runbook(alerts):
         lines += ["", f"## Meshtrace{alert.name}", ""]
         lines += [f"- **Fires** ({alert.severity}, after {alert.pending}): {alert.fires_when}."]
         lines += [f"- **Look:** {alert.check}", f"- **Do:** {alert.lever}"]
+    return "\n".join(lines) + "\n"
+
+
+def runbook_page(alerts):
+    """For Prometheus to serve, so that an alert's link opens with nothing else set up."""
+
+    def marked_up(text):
+        return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text, quote=False))
+
+    lines = [
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>meshtrace runbook</title>',
+        '<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">',
+        "<style>body{font:16px/1.5 system-ui;max-width:46rem;margin:auto;padding:1rem}h2{margin:2rem 0 0}:target{color:#d55e00}p{margin:.4rem 0}</style>",
+        "<h1>meshtrace runbook</h1>",
+    ]
+    for alert in alerts:
+        lines += [
+            f'<h2 id="meshtrace{alert.name.lower()}">Meshtrace{alert.name}</h2>',
+            f"<p><b>Fires</b> ({alert.severity}, after {alert.pending}): {marked_up(alert.fires_when)}.</p>",
+            f"<p><b>Look:</b> {marked_up(alert.check)}</p><p><b>Do:</b> {marked_up(alert.lever)}</p>",
+        ]
     return "\n".join(lines) + "\n"

@@ -8,16 +8,149 @@ groups:
   rules:
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: It has sent nothing for {{ printf "%.1f" .Values.A.Value }} s, while calls were waiting for it.
+      lever: Restart the engine, after saving its log. Give the app's model calls a timeout.
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceenginehung
+      summary: '{{ .Labels.service_name }}: the engine at {{ .Labels.server_address }}:{{ .Labels.server_port }} accepts calls and answers none'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: min by (service_name, server_address, server_port) (meshtrace_engine_silence_seconds > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: min by (service_name, server_address, server_port) (meshtrace_engine_silence_seconds > 0) / (max by (service_name, server_address, server_port) (meshtrace_engine_usual_silence_seconds) or min by (service_name, server_address, server_port) (meshtrace_engine_silence_seconds > 0) * 0 + 150)
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 45 && $B > 2
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 30s
+    labels:
+      severity: critical
+    noDataState: OK
+    title: MeshtraceEngineHung
+    uid: meshtrace-engine-hung
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: It has had no sign of life from that for {{ printf "%.1f" .Values.A.Value }} s.
+      lever: Check what it waits for, and give that wait a timeout.
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracerequestsstuck
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: a request is stuck in {{ .Labels.waits_for }} {{ .Labels.target }}'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: max by (service_name, agent, waits_for, target) (meshtrace_longest_wait_seconds)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: max by (service_name, agent, waits_for, target) (meshtrace_longest_wait_seconds) / on (service_name, agent) group_left () (histogram_quantile(0.99, sum by (service_name, agent, le) (rate(meshtrace_request_duration_seconds_bucket[6h]))) > 0)
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A >= 300 && $B > 2
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceRequestsStuck
+    uid: meshtrace-requests-stuck
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: '{{ printf "%.1f" .Values.A.Value }}% of the last 5 minutes'' calls failed. The app may be hiding that from its own error rate.'
+      lever: Start the engine if it is down. Otherwise, its log has the reason.
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracemodelcallsfail
+      summary: '{{ .Labels.service_name }}: the engine at {{ .Labels.server_address }}:{{ .Labels.server_port }} fails calls to {{ .Labels.gen_ai_request_model }}'
+      traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22error%22%3A%22true%22%7D
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * sum by (service_name, server_address, server_port, gen_ai_request_model) ((last_over_time(gen_ai_client_operation_duration_seconds_count{error_type!~"|cancelled"}[5m]) unless last_over_time(gen_ai_client_operation_duration_seconds_count{error_type!~"|cancelled"}[10m] offset 5m) unless on (job, instance) (last_over_time(meshtrace_info[5m]) unless last_over_time(meshtrace_info[10m] offset 5m))) or increase(gen_ai_client_operation_duration_seconds_count{error_type!~"|cancelled"}[5m])) / (sum by (service_name, server_address, server_port, gen_ai_request_model) ((last_over_time(gen_ai_client_operation_duration_seconds_count[5m]) unless last_over_time(gen_ai_client_operation_duration_seconds_count[10m] offset 5m) unless on (job, instance) (last_over_time(meshtrace_info[5m]) unless last_over_time(meshtrace_info[10m] offset 5m))) or increase(gen_ai_client_operation_duration_seconds_count[5m])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, server_address, server_port, gen_ai_request_model) ((last_over_time(gen_ai_client_operation_duration_seconds_count{error_type!~"|cancelled"}[5m]) unless last_over_time(gen_ai_client_operation_duration_seconds_count{error_type!~"|cancelled"}[10m] offset 5m) unless on (job, instance) (last_over_time(meshtrace_info[5m]) unless last_over_time(meshtrace_info[10m] offset 5m))) or increase(gen_ai_client_operation_duration_seconds_count{error_type!~"|cancelled"}[5m]))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 50 && $B >= 5
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 1m
+    labels:
+      severity: critical
+    noDataState: OK
+    title: MeshtraceModelCallsFail
+    uid: meshtrace-model-calls-fail
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Run that function in a thread or a process, or use an async client in it.
-      runbook_url: docs/runbook.md#meshtraceeventloopblocked
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: another task holds the event loop'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceeventloopblocked
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: another task holds the event loop{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22event_loop_blocked%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="event_loop_blocked"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="event_loop_blocked"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="event_loop_blocked"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="event_loop_blocked"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="event_loop_blocked"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -65,14 +198,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Send long prompts to a server of their own, or evaluate them in smaller pieces.
-      runbook_url: docs/runbook.md#meshtraceprefillinterference
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: calls stand still while other calls'' prompts are evaluated'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceprefillinterference
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: calls stand still while other calls'' prompts are evaluated{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22prefill_interference%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="prefill_interference"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="prefill_interference"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefill_interference"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -120,14 +253,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Give the KV cache more memory, or run fewer or shorter sequences at once.
-      runbook_url: docs/runbook.md#meshtracekvpreemption
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine evicts sequences for lack of KV memory'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracekvpreemption
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine evicts sequences for lack of KV memory{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22kv_preemption%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="kv_preemption"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="kv_preemption"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="kv_preemption"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -175,14 +308,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Fix the GPU's power limit or its cooling.
-      runbook_url: docs/runbook.md#meshtracegputhrottled
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the GPU''s clock is throttled'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracegputhrottled
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the GPU''s clock is throttled{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22gpu_throttled%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="gpu_throttled"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="gpu_throttled"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="gpu_throttled"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -230,14 +363,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Raise the container's CPU limit, or run fewer threads.
-      runbook_url: docs/runbook.md#meshtracecpuquota
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine is throttled by its CPU limit'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracecpuquota
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine is throttled by its CPU limit{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cpu_quota%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="cpu_quota"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_quota"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_quota"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -285,14 +418,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Give the engine more RAM, or use a smaller model.
-      runbook_url: docs/runbook.md#meshtracepaging
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: weights are read back from disk'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracepaging
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: weights are read back from disk{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22paging%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="paging"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="paging"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="paging"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="paging"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="paging"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="paging"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="paging"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="paging"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="paging"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="paging"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="paging"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="paging"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="paging"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="paging"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="paging"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="paging"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -340,14 +473,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Move other work off the engine's cores, or give it more cores.
-      runbook_url: docs/runbook.md#meshtracecpucontention
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine''s threads wait for a core'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracecpucontention
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the engine''s threads wait for a core{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cpu_contention%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="cpu_contention"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cpu_contention"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cpu_contention"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -395,14 +528,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Add a replica, or lower the number of slots. Batching raises throughput at each caller's cost.
-      runbook_url: docs/runbook.md#meshtracebatching
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: other sequences share each decode step and lengthen it'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracebatching
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: other sequences share each decode step and lengthen it{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22batching%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="batching"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="batching"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="batching"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="batching"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="batching"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="batching"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="batching"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="batching"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -432,7 +565,7 @@ groups:
         to: 0
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) > 0)
+        expr: max by (service_name, agent) (label_replace(((sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) > 0)) unless on (service_name, agent) last_over_time(meshtrace_objective_requests_total{objective="duration"}[1h]), 'objective', 'common', '', '') or (sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total{met="false"}[10m]) unless last_over_time(meshtrace_objective_requests_total{met="false"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_objective_requests_total{met="false"}[10m])) / (sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total[10m]) unless last_over_time(meshtrace_objective_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_objective_requests_total[10m])) > 0)))
         instant: true
         range: false
         refId: D
@@ -460,14 +593,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Fix what the attempts fail with. A 429 or a 503 means that a server or a gateway is at its limit.
-      runbook_url: docs/runbook.md#meshtraceretries
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: calls fail, and are tried again'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceretries
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: calls fail, and are tried again{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22retries%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="retries"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="retries"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="retries"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="retries"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="retries"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="retries"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="retries"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="retries"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="retries"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="retries"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="retries"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="retries"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="retries"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="retries"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="retries"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="retries"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -515,14 +648,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: 'Raise the pool''s limit, or close streams that are left open. A pool that limits the load on the engine on purpose is a queue: then add capacity.'
-      runbook_url: docs/runbook.md#meshtraceconnectionpool
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: calls wait for a connection in the client''s own pool'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceconnectionpool
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: calls wait for a connection in the client''s own pool{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22connection_pool%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="connection_pool"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="connection_pool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="connection_pool"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="connection_pool"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="connection_pool"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -570,14 +703,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Speed up or cache that service, or make independent calls at once.
-      runbook_url: docs/runbook.md#meshtraceslowdependency
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a call to another service, or to an embedding model, is slow'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceslowdependency
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a call to another service, or to an embedding model, is slow{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22slow_dependency%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="slow_dependency"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="slow_dependency"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="slow_dependency"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_dependency"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_dependency"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -607,7 +740,7 @@ groups:
         to: 0
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) > 0)
+        expr: max by (service_name, agent) (label_replace(((sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) > 0)) unless on (service_name, agent) last_over_time(meshtrace_objective_requests_total{objective="duration"}[1h]), 'objective', 'common', '', '') or (sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total{met="false"}[10m]) unless last_over_time(meshtrace_objective_requests_total{met="false"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_objective_requests_total{met="false"}[10m])) / (sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total[10m]) unless last_over_time(meshtrace_objective_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_objective_requests_total[10m])) > 0)))
         instant: true
         range: false
         refId: D
@@ -635,14 +768,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Make the weights fit in GPU memory.
-      runbook_url: docs/runbook.md#meshtraceweightsnotresident
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the weights cross PCIe for every token'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceweightsnotresident
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the weights cross PCIe for every token{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22weights_not_resident%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="weights_not_resident"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="weights_not_resident"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="weights_not_resident"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -690,14 +823,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Keep the start of the prompt the same, with times, ids and fresh context last.
-      runbook_url: docs/runbook.md#meshtracecachemisses
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: prefill evaluates the same prompt text again'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracecachemisses
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: prefill evaluates the same prompt text again{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22prefix_cache_miss%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="prefix_cache_miss"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="prefix_cache_miss"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="prefix_cache_miss"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -745,14 +878,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Cache the tool's result within a request.
-      runbook_url: docs/runbook.md#meshtraceredundantcalls
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a tool is called again with the same arguments'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceredundantcalls
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a tool is called again with the same arguments{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22redundant_calls%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="redundant_calls"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="redundant_calls"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="redundant_calls"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -800,14 +933,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Make the model fit in GPU memory, with fewer bits or a shorter context.
-      runbook_url: docs/runbook.md#meshtracepartialoffload
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a part of the model runs on the CPU'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracepartialoffload
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a part of the model runs on the CPU{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22partial_offload%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="partial_offload"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="partial_offload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="partial_offload"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -855,14 +988,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Use one context size for every call, and make room for each model.
-      runbook_url: docs/runbook.md#meshtracereloads
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the model is loaded again and again'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracereloads
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the model is loaded again and again{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22reload%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="reload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="reload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="reload"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="reload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="reload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="reload"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -910,14 +1043,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Keep connections open, fix the name or the route, or move the app nearer to the engine.
-      runbook_url: docs/runbook.md#meshtraceslowlink
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the way to the engine is slow'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceslowlink
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: the way to the engine is slow{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22slow_link%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="slow_link"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="slow_link"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="slow_link"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_link"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_link"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -965,14 +1098,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Speed up or cache that tool, or run its calls at once.
-      runbook_url: docs/runbook.md#meshtraceslowtool
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a tool is slow'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceslowtool
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: a tool is slow{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22slow_tool%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="slow_tool"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="slow_tool"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="slow_tool"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -1002,7 +1135,7 @@ groups:
         to: 0
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) > 0)
+        expr: max by (service_name, agent) (label_replace(((sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[10m]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_request_duration_seconds_count[10m])) > 0)) unless on (service_name, agent) last_over_time(meshtrace_objective_requests_total{objective="duration"}[1h]), 'objective', 'common', '', '') or (sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total{met="false"}[10m]) unless last_over_time(meshtrace_objective_requests_total{met="false"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_objective_requests_total{met="false"}[10m])) / (sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total[10m]) unless last_over_time(meshtrace_objective_requests_total[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_objective_requests_total[10m])) > 0)))
         instant: true
         range: false
         refId: D
@@ -1030,14 +1163,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Add replicas or slots, or shorten the work of the requests ahead.
-      runbook_url: docs/runbook.md#meshtraceoverload
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: there is more work than slots'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceoverload
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: there is more work than slots{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22overload%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="overload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="overload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="overload"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="overload"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="overload"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="overload"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -1085,14 +1218,14 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
       lever: Keep the model loaded.
-      runbook_url: docs/runbook.md#meshtracecoldloads
-      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: requests find the model unloaded'
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracecoldloads
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: requests find the model unloaded{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22cold_load%22%7D
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) > 0)
+        expr: ((sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) > 0)) * on (service_name, agent) group_left (subject) (topk by (service_name, agent) (1, sum by (service_name, agent, subject) ((last_over_time(meshtrace_bottleneck_subject_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_subject_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_subject_requests_total{cause="cold_load"}[10m])) > 0) ^ 0)) or on (service_name, agent, phase, domain, cause) (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_seconds_total{cause="cold_load"}[10m])) / (sum by (service_name, agent, phase, domain, cause) ((last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m]) unless last_over_time(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m] offset 10m) unless on (job, instance) (last_over_time(meshtrace_info[10m]) unless last_over_time(meshtrace_info[10m] offset 10m))) or increase(meshtrace_bottleneck_requests_total{cause="cold_load"}[10m])) > 0))
         instant: true
         range: false
         refId: A
@@ -1140,7 +1273,7 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: It was the bottleneck of {{ printf "%.1f" .Values.A.Value }}% of the last 30 minutes' requests, and under 20% in the 6 hours before.
       lever: 'Find what changed: the Releases dashboard compares bundles.'
-      runbook_url: docs/runbook.md#meshtracebindingphasechanged
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracebindingphasechanged
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} now binds most requests'
     condition: FIRE
     data:
@@ -1202,9 +1335,63 @@ groups:
     uid: meshtrace-binding-phase-changed
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: Its accepted requests take {{ printf "%.1f" .Values.A.Value }}% longer on average than those of 3 to 6 hours ago.
+      lever: Compare the two bundles, and roll back if the new one is the cause.
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracereleaseslower
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: bundle {{ .Labels.bundle }} is slower than what ran before'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * (sum by (service_name, agent, bundle) (increase(meshtrace_request_duration_seconds_sum{outcome="accepted"}[30m]) * on (job, instance) group_left (bundle) topk by (job, instance) (1, max by (service_name, job, instance, bundle) (meshtrace_info{bundle!=""}) unless on (service_name, bundle) last_over_time(meshtrace_info[1h] offset 3h))) / (sum by (service_name, agent, bundle) (increase(meshtrace_request_duration_seconds_count{outcome="accepted"}[30m]) * on (job, instance) group_left (bundle) topk by (job, instance) (1, max by (service_name, job, instance, bundle) (meshtrace_info{bundle!=""}) unless on (service_name, bundle) last_over_time(meshtrace_info[1h] offset 3h))) > 0)) / on (service_name, agent) group_left () (sum by (service_name, agent) (increase(meshtrace_request_duration_seconds_sum{outcome="accepted"}[3h] offset 3h)) / (sum by (service_name, agent) (increase(meshtrace_request_duration_seconds_count{outcome="accepted"}[3h] offset 3h)) > 0) or max by (service_name, agent) (sum by (service_name, agent, bundle) (increase(meshtrace_request_duration_seconds_sum{outcome="accepted"}[30m]) * on (job, instance) group_left (bundle) topk by (job, instance) (1, max by (service_name, job, instance, bundle) (meshtrace_info{bundle!=""}) unless on (service_name, bundle) last_over_time(meshtrace_info[1h] offset 3h))) / (sum by (service_name, agent, bundle) (increase(meshtrace_request_duration_seconds_count{outcome="accepted"}[30m]) * on (job, instance) group_left (bundle) topk by (job, instance) (1, max by (service_name, job, instance, bundle) (meshtrace_info{bundle!=""}) unless on (service_name, bundle) last_over_time(meshtrace_info[1h] offset 3h))) > 0))) - 100
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, bundle) (increase(meshtrace_request_duration_seconds_count{outcome="accepted"}[30m]) * on (job, instance) group_left (bundle) topk by (job, instance) (1, max by (service_name, job, instance, bundle) (meshtrace_info{bundle!=""}) unless on (service_name, bundle) last_over_time(meshtrace_info[1h] offset 3h)))
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent) (increase(meshtrace_request_duration_seconds_count{outcome="accepted"}[3h] offset 3h)) or 0 * max by (service_name, agent) (sum by (service_name, agent, bundle) (increase(meshtrace_request_duration_seconds_count{outcome="accepted"}[30m]) * on (job, instance) group_left (bundle) topk by (job, instance) (1, max by (service_name, job, instance, bundle) (meshtrace_info{bundle!=""}) unless on (service_name, bundle) last_over_time(meshtrace_info[1h] offset 3h))))
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 50 && $B >= 30 && $C >= 30
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 15m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceReleaseSlower
+    uid: meshtrace-release-slower
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: '{{ printf "%.0f" .Values.A.Value }} requests had this warning in the last 10 minutes.'
       lever: Free memory, or shorten the context, before the next longer prompt no longer fits.
-      runbook_url: docs/runbook.md#meshtracehbmnearlyfull
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracehbmnearlyfull
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: the GPU''s memory is nearly full'
     condition: FIRE
     data:
@@ -1238,7 +1425,7 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: '{{ printf "%.0f" .Values.A.Value }} requests had this warning in the last 10 minutes.'
       lever: Raise num_ctx, or send less.
-      runbook_url: docs/runbook.md#meshtracepromptstruncated
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracepromptstruncated
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: the engine silently cuts prompts'
     condition: FIRE
     data:
@@ -1272,13 +1459,13 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: '{{ printf "%.1f" .Values.A.Value }}% of the requests in the last 1h did. The objective allows 1%.'
       lever: Open What is slow, and act on the cause that costs most seconds.
-      runbook_url: docs/runbook.md#meshtracelatencyburnsfast
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracelatencyburnsfast
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: too many requests take over 10 s'
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: 100 * (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[1h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_request_duration_seconds_count[1h])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[1h]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[1h]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[1h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_request_duration_seconds_count[1h])) > 0)
+        expr: (100 * (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[1h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_request_duration_seconds_count[1h])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[1h]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[1h]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[1h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_request_duration_seconds_count[1h])) > 0)) unless on (service_name, agent) last_over_time(meshtrace_objective_requests_total{objective="duration"}[1h])
         instant: true
         range: false
         refId: A
@@ -1326,13 +1513,13 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: '{{ printf "%.1f" .Values.A.Value }}% of the requests in the last 6h did. The objective allows 1%.'
       lever: Open What is slow, and act on the cause that costs most seconds.
-      runbook_url: docs/runbook.md#meshtracelatencyburnsslowly
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracelatencyburnsslowly
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: too many requests take over 10 s'
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: 100 * (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[6h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_request_duration_seconds_count[6h])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[6h]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[6h]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[6h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_request_duration_seconds_count[6h])) > 0)
+        expr: (100 * (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[6h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_request_duration_seconds_count[6h])) - sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[6h]) unless last_over_time(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_request_duration_seconds_bucket{le=~"10([.]0)?"}[6h]))) / (sum by (service_name, agent) ((last_over_time(meshtrace_request_duration_seconds_count[6h]) unless last_over_time(meshtrace_request_duration_seconds_count[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_request_duration_seconds_count[6h])) > 0)) unless on (service_name, agent) last_over_time(meshtrace_objective_requests_total{objective="duration"}[1h])
         instant: true
         range: false
         refId: A
@@ -1378,9 +1565,117 @@ groups:
     uid: meshtrace-latency-burns-slowly
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: '{{ printf "%.1f" .Values.A.Value }}% of the requests in the last 1h did. The target allows 1%.'
+      lever: Open What is slow, and act on the cause that costs most seconds.
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceobjectiveburnsfast
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: too many requests miss the {{ .Labels.objective }} objective'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total{met="false"}[1h]) unless last_over_time(meshtrace_objective_requests_total{met="false"}[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_objective_requests_total{met="false"}[1h])) / (sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total[1h]) unless last_over_time(meshtrace_objective_requests_total[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_objective_requests_total[1h])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total{met="false"}[5m]) unless last_over_time(meshtrace_objective_requests_total{met="false"}[10m] offset 5m) unless on (job, instance) (last_over_time(meshtrace_info[5m]) unless last_over_time(meshtrace_info[10m] offset 5m))) or increase(meshtrace_objective_requests_total{met="false"}[5m])) / (sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total[5m]) unless last_over_time(meshtrace_objective_requests_total[10m] offset 5m) unless on (job, instance) (last_over_time(meshtrace_info[5m]) unless last_over_time(meshtrace_info[10m] offset 5m))) or increase(meshtrace_objective_requests_total[5m])) > 0)
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total{met="false"}[1h]) unless last_over_time(meshtrace_objective_requests_total{met="false"}[10m] offset 1h) unless on (job, instance) (last_over_time(meshtrace_info[1h]) unless last_over_time(meshtrace_info[10m] offset 1h))) or increase(meshtrace_objective_requests_total{met="false"}[1h]))
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 14.4 && $B > 14.4 && $C >= 5
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: critical
+    noDataState: OK
+    title: MeshtraceObjectiveBurnsFast
+    uid: meshtrace-objective-burns-fast
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
+      description: '{{ printf "%.1f" .Values.A.Value }}% of the requests in the last 6h did. The target allows 1%.'
+      lever: Open What is slow, and act on the cause that costs most seconds.
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceobjectiveburnsslowly
+      summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: too many requests miss the {{ .Labels.objective }} objective'
+    condition: FIRE
+    data:
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total{met="false"}[6h]) unless last_over_time(meshtrace_objective_requests_total{met="false"}[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_objective_requests_total{met="false"}[6h])) / (sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total[6h]) unless last_over_time(meshtrace_objective_requests_total[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_objective_requests_total[6h])) > 0)
+        instant: true
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: 100 * sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total{met="false"}[30m]) unless last_over_time(meshtrace_objective_requests_total{met="false"}[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_objective_requests_total{met="false"}[30m])) / (sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total[30m]) unless last_over_time(meshtrace_objective_requests_total[10m] offset 30m) unless on (job, instance) (last_over_time(meshtrace_info[30m]) unless last_over_time(meshtrace_info[10m] offset 30m))) or increase(meshtrace_objective_requests_total[30m])) > 0)
+        instant: true
+        range: false
+        refId: B
+      refId: B
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: meshtrace-prometheus
+      model:
+        expr: sum by (service_name, agent, objective) ((last_over_time(meshtrace_objective_requests_total{met="false"}[6h]) unless last_over_time(meshtrace_objective_requests_total{met="false"}[10m] offset 6h) unless on (job, instance) (last_over_time(meshtrace_info[6h]) unless last_over_time(meshtrace_info[10m] offset 6h))) or increase(meshtrace_objective_requests_total{met="false"}[6h]))
+        instant: true
+        range: false
+        refId: C
+      refId: C
+      relativeTimeRange:
+        from: 600
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A > 6 && $B > 6 && $C >= 5
+        refId: FIRE
+        type: math
+      refId: FIRE
+      relativeTimeRange:
+        from: 600
+        to: 0
+    execErrState: Error
+    for: 2m
+    labels:
+      severity: warning
+    noDataState: OK
+    title: MeshtraceObjectiveBurnsSlowly
+    uid: meshtrace-objective-burns-slowly
+  - annotations:
+      dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: '{{ printf "%.1f" .Values.A.Value }}% of the last 10 minutes'' requests ended that way.'
       lever: Fix the commonest reason, or roll back the bundle that brought it.
-      runbook_url: docs/runbook.md#meshtracefailures
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracefailures
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests fail'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22error%22%3A%22true%22%7D
     condition: FIRE
@@ -1425,7 +1720,7 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: '{{ printf "%.1f" .Values.A.Value }}% of the last 10 minutes'' requests ended that way.'
       lever: Fix the commonest reason, or roll back the bundle that brought it.
-      runbook_url: docs/runbook.md#meshtracerejections
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracerejections
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: requests are rejected'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.outcome%22%3A%22rejected%22%7D
     condition: FIRE
@@ -1470,13 +1765,13 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: It dropped {{ printf "%.0f" .Values.A.Value }} items in the last 5 minutes. The app is not affected.
       lever: Run `meshtrace doctor` beside the app.
-      runbook_url: docs/runbook.md#meshtracedrops
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracedrops
       summary: '{{ .Labels.service_name }}: meshtrace is dropping data ({{ .Labels.reason }})'
     condition: FIRE
     data:
     - datasourceUid: meshtrace-prometheus
       model:
-        expr: sum by (service_name, reason) ((last_over_time(meshtrace_dropped_total[5m]) unless last_over_time(meshtrace_dropped_total[10m] offset 5m) unless on (job, instance) (last_over_time(meshtrace_info[5m]) unless last_over_time(meshtrace_info[10m] offset 5m))) or increase(meshtrace_dropped_total[5m]))
+        expr: sum by (service_name, reason) ((last_over_time(meshtrace_dropped_total{reason!~"prompt_analysis|stage_span"}[5m]) unless last_over_time(meshtrace_dropped_total{reason!~"prompt_analysis|stage_span"}[10m] offset 5m) unless on (job, instance) (last_over_time(meshtrace_info[5m]) unless last_over_time(meshtrace_info[10m] offset 5m))) or increase(meshtrace_dropped_total{reason!~"prompt_analysis|stage_span"}[5m]))
         instant: true
         range: false
         refId: A
@@ -1504,7 +1799,7 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: meshtrace_sampler_up is {{ printf "%.0f" .Values.A.Value }}, so verdicts that need these readings are unknown.
       lever: Run `meshtrace doctor` on that host.
-      runbook_url: docs/runbook.md#meshtracesamplerdown
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracesamplerdown
       summary: '{{ .Labels.service_name }}: no readings from {{ .Labels.sampler }} on {{ .Labels.instance }}'
     condition: FIRE
     data:
@@ -1538,7 +1833,7 @@ groups:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: No metrics have arrived for {{ printf "%.0f" .Values.A.Value }} minutes. Until they do, no other alert can fire.
       lever: Check that the service runs, then the Collector or the scrape.
-      runbook_url: docs/runbook.md#meshtracesilent
+      runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtracesilent
       summary: '{{ .Labels.service_name }}: meshtrace has stopped reporting'
     condition: FIRE
     data:

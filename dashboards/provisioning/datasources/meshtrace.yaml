@@ -11,7 +11,9 @@ datasources:
       timeInterval: 60s # OTLP's default export interval.
       exemplarTraceIdDestinations:
         - name: trace_id
-          datasourceUid: meshtrace-traces
+          # A plain URL: an internal link sends TraceQL, which Jaeger does not answer, and needs Explore.
+          url: http://127.0.0.1:16686/trace/$${__value.raw}
+          urlDisplayLabel: Open the trace
 
   - name: Jaeger
     uid: meshtrace-traces

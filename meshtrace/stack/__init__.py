@@ -1,0 +1,1 @@
+"""The monitoring stack's files, written for one site."""
