@@ -15,6 +15,7 @@ import meshtrace
 from benchmarks.accuracy import app_plants, subjects  # noqa: F401 (it adds its plants)
 from benchmarks.accuracy.limits import NotAllowedError
 from benchmarks.accuracy.plants import PLANTS
+from benchmarks.accuracy.through_proxy import Proxies
 from benchmarks.accuracy.trials import Advice, median_s, run_trial
 from meshtrace.cli import main as command
 from meshtrace.hardware import calibration
@@ -59,6 +60,14 @@ def print_verdicts(trials):
     print()
     for title in sorted(groups):
         print_scores(title, groups[title])
+    if not Proxies.current:
+        served = (
+            trial for plant, _, trial in trials if plant.is_the_engine_s and trial.engine != "transformers"
+        )
+        if planted := [run for trial in served for run in trial.planted]:
+            print_scores("The plants that --proxy runs", planted)
+    elif planted := [run for *_, trial in trials for run in trial.planted]:
+        print_scores("The plants, without their controls", planted)
     print_scores("All", [run for runs in groups.values() for run in runs])
     if ours := groups.get("The app's side"):
         print(f"Of the app's side, blamed on the engine: {sum(run.blames_the_engine for run in ours)}")
@@ -89,6 +98,7 @@ def main():
     parser.add_argument("--kind", action="append", help="the start of a plant's name")
     parser.add_argument("--size", choices=("full", "third"), action="append")
     parser.add_argument("--journal")
+    parser.add_argument("--proxy", action="store_true", help="the engine's plants, through `meshtrace proxy`")
     arguments = parser.parse_args()
     if not calibration.load().dram_bytes_per_s and command(["calibrate"]):
         return 1
@@ -97,10 +107,12 @@ def main():
         measured, os.environ["XDG_CACHE_HOME"] = calibration.path(), cache
         calibration.path().parent.mkdir()
         shutil.copy(measured, calibration.path())
-        meshtrace.init(service_name="accuracy", console=False, journal=arguments.journal)
-        trials = [
-            one for name in arguments.engine or subjects.ENGINES for one in run_on(name, arguments, sizes)
-        ]
+        if not arguments.proxy:
+            meshtrace.init(service_name="accuracy", console=False, journal=arguments.journal)
+        with Proxies(cache) as proxies:
+            Proxies.current = proxies if arguments.proxy else None
+            names = arguments.engine or subjects.ENGINES
+            trials = [one for name in names for one in run_on(name, arguments, sizes)]
         meshtrace.shutdown()
     # A plant that slowed nothing has no known cause to score. Its advice was still given, and counts.
     print_verdicts([one for one in trials if confirmed(one[2])])
@@ -114,6 +126,8 @@ def run_on(name, arguments, sizes):
     plants = [
         one for one in PLANTS if name in one.engines and one.kind.startswith(tuple(arguments.kind or [""]))
     ]
+    if arguments.proxy:
+        plants = [one for one in plants if one.is_the_engine_s and name != "transformers"]
     if not plants:
         return
     with subjects.start(name) as engine:

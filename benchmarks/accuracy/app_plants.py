@@ -170,7 +170,7 @@ def _(_library, engine, setup):
 def _(library, _engine, setup):
     parameters = {"type": "object", "properties": {"key": {"enum": ["rate"]}}, "required": ["key"]}
     tools = [{"type": "function", "function": {"name": "look_up", "parameters": parameters}}]
-    seconds = 0 if setup.control else setup.halved_by("faster_tool", 2.5)
+    seconds = 0 if setup.control else setup.halved_by("faster_tool", 4)
     with real_engines.llama_server_with_tools() as server, LIBRARIES[library]() as post:
         body = question(Served("llama-server", server), tools=tools)
 
@@ -192,7 +192,11 @@ def _(library, _engine, setup):
 def _(_library, engine, setup):
     seconds = 0 if setup.control else setup.halved_by("faster_tool", 1.5)
     server = mcp.StdioServerParameters(command=sys.executable, args=["-c", _MCP_SERVER])
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(mcp.Client(server)) as client:
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(mcp.Client(server)) as client,
+        contextlib.suppress(GeneratorExit),  # The client's task group would take it for a failure.
+    ):
         while True:
             yield lambda: (
                 portal.call(client.call_tool, "look_up", {"seconds": seconds}),

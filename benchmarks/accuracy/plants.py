@@ -21,6 +21,7 @@ from pathlib import Path
 import meshtrace
 from benchmarks.accuracy import limits, registry
 from benchmarks.accuracy.subjects import ESSAY, Served
+from meshtrace.diagnosis.readings.observe import ENGINE_PHASES
 from tests.support import real_engines
 
 IN_TURN = ("ollama", "llama-server")
@@ -28,6 +29,7 @@ BATCHING = ("llama-server-4", "vllm")
 LONE = (*IN_TURN, "transformers", "vllm")
 # Whether memory or arithmetic binds a healthy decode depends on the host, and cannot be planted.
 HEALTHY = (("decode", "saturated"), ("decode", "compute"))
+_FEW_TOKENS = 6  # For a plant outside decode, whose own phase must be the longest.
 _random = random.Random()
 
 
@@ -65,6 +67,10 @@ class Plant:
     app_side: bool = False
     names: str = ""  # What the verdict's detail or its warnings must name.
 
+    @property
+    def is_the_engine_s(self):
+        return all(phase in ENGINE_PHASES for phase, _ in self.verdicts)
+
 
 PLANTS: list[Plant] = []
 
@@ -79,11 +85,11 @@ def statement(lines):
     )
 
 
-@plant("long prompt", LONE, ("prefill", "compute"))
+@plant("long prompt", LONE, ("prefill", "compute"), healthy_control=False)
 def _(engine, setup):
     lines = 0 if setup.control else setup.lines(engine.long_lines)
     while True:
-        yield lambda: engine.ask(statement(lines) + ESSAY, setup.tokens(engine))
+        yield lambda: engine.ask(statement(lines) + ESSAY, _FEW_TOKENS)
 
 
 @plant("long answer", LONE, *HEALTHY)
@@ -101,7 +107,7 @@ def _(engine, setup):
         yield lambda: [engine.ask(tokens=setup.tokens(engine)) for _ in range(turns)]
 
 
-@plant("shifting prefix", (*IN_TURN, "vllm"), ("prefill", "prefix_cache_miss"))
+@plant("shifting prefix", (*IN_TURN, "vllm"), ("prefill", "prefix_cache_miss"), healthy_control=False)
 def _(engine, setup):
     yield from _stamped(engine, setup)
 
@@ -163,7 +169,7 @@ def _(engine, setup):
     tokens = setup.tokens(engine, 2)
     while True:
         callers = engine.crowd * setup.lacks("more_replicas")
-        with others(callers, lambda: engine.ask(tokens=tokens + 4 * engine.crowd + 8)):
+        with others(callers, lambda: engine.ask(tokens=tokens + 8 * engine.crowd + 8), engine.prefill_s):
             yield lambda: engine.ask(tokens=tokens)
 
 
@@ -208,7 +214,7 @@ def _(engine, setup):
 @plant("slow tool", (*IN_TURN, "transformers"), ("tool", "slow_tool"))
 def _(engine, setup):
     while True:
-        yield lambda: (_slow_tool(setup, 1.5), engine.ask(tokens=setup.tokens(engine)))
+        yield lambda: (_slow_tool(setup, 2.4), engine.ask(tokens=setup.tokens(engine)))
 
 
 @plant("tool, tiny call", ("llama-server",), ("tool", "slow_tool"), small_too=False)
@@ -301,7 +307,7 @@ _MIXTURE = {"mixture": True, "small_too": False}
 @plant("miss and hog", IN_TURN, ("prefill", "prefix_cache_miss"), ("decode", "cpu_contention"), **_MIXTURE)
 def _(engine, setup):
     with _hogs(setup.lacks("free_cores"), duty=0.4):
-        yield from _stamped(engine, setup)
+        yield from _stamped(engine, setup, setup.tokens(engine))
 
 
 @plant("tool and prompt", IN_TURN, ("tool", "slow_tool"), ("prefill", "compute"), **_MIXTURE)
@@ -340,12 +346,12 @@ def _(engine, setup):
             yield lambda: engine.ask(tokens=64)
 
 
-def _stamped(engine, setup):
+def _stamped(engine, setup, tokens=None):
     manual, first = statement(setup.lines(engine.long_lines)), setup.lacks("stable_prefix")
     for turn in itertools.count():
         stamp = f"{_random.randrange(10**6)} is the ticket of turn {turn}.\n"
         prompt = stamp + manual if first else manual + stamp
-        yield lambda prompt=prompt: engine.ask(prompt + ESSAY, setup.tokens(engine))
+        yield lambda prompt=prompt: engine.ask(prompt + ESSAY, tokens or _FEW_TOKENS)
 
 
 @meshtrace.tool("look_up")

@@ -7,6 +7,7 @@ import json
 
 import httpx
 
+from benchmarks.accuracy.through_proxy import Proxies
 from tests.support import real_engines
 
 ESSAY = "Write a long guide to saving for retirement, in ten detailed numbered steps."
@@ -22,11 +23,13 @@ class Served:
         self.model = server.model
         # A short answer takes about half a second, and a long prompt about three times that.
         self.short_tokens, self.long_lines = (10, 40) if name == "vllm" else (24, 24)
+        self.prefill_s = 0.35 if name == "vllm" else 0.04  # By then a short prompt's call is decoding.
         self.crowd = 7 if name == "vllm" else 3
         self._streams = itertools.cycle((True, False))
         # llama-server hangs up after a stream, unannounced.
+        url = Proxies.current.url_before(server) if Proxies.current else server.url
         fresh = httpx.Limits(max_keepalive_connections=0)
-        self._client = httpx.Client(base_url=server.url, timeout=600, trust_env=False, limits=fresh)
+        self._client = httpx.Client(base_url=url, timeout=600, trust_env=False, limits=fresh)
 
     def ask(self, prompt=ESSAY, tokens=None, stream=None, stop=(), **options):
         stream = next(self._streams) if stream is None else stream
@@ -49,7 +52,8 @@ class Served:
         return functools.partial(self.ask, tokens=tokens + 2, stop=[phrase])
 
     def post(self, path, **body):
-        return self._client.post(path, json={"model": self.model, **body}).raise_for_status()
+        headers = Proxies.current and Proxies.current.headers(self.server)
+        return self._client.post(path, json={"model": self.model, **body}, headers=headers).raise_for_status()
 
     def loaded(self):
         return self._client.get("/api/ps").json()["models"]

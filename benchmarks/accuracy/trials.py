@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import meshtrace
 from benchmarks.accuracy.plants import HEALTHY, Setup
+from benchmarks.accuracy.through_proxy import Proxies
 from meshtrace.diagnosis.readings.observe import ENGINE_PHASES
 from meshtrace.records.verdict import Diagnosis
 
@@ -68,6 +69,7 @@ class Advice:
 
 @dataclass(frozen=True)
 class Trial:
+    engine: str
     planted: list[Run]
     control: list[Run]
     advice: Advice | str  # Or why there is none to check.
@@ -103,7 +105,7 @@ def run_trial(plant, engine, size, count):
             statistics.median(getattr(one, key) for one in promises) for key in ("saves_s", "low_s", "high_s")
         )
         advice = Advice(first, *figures, gain_s(first))
-    return Trial(planted, control, advice, futile_was_true)
+    return Trial(engine.name, planted, control, advice, futile_was_true)
 
 
 def _action(run, name):
@@ -124,7 +126,7 @@ def _measure(plant, engine, setup, count):
         for _ in range(count):
             work = next(works)
             started = time.monotonic()
-            with meshtrace.request(name) as request:
+            with (Proxies.current or meshtrace).request(name) as request:
                 work()
             duration_s, planted = time.monotonic() - started, not setup.control
             run = Run(

@@ -182,4 +182,4 @@ def compare(count):
     yield "Added for a streamed chunk, over the best peer's", chunk, 0.25
     yield f"Added to the caller with {INSTANT_S * 1e3:g} ms calls, over the best peer's", instant, 0.5
     yield f"Added to the caller with {QUICK_S * 1e3:g} ms calls, over the best peer's", quick, 0.5
-    yield "Total CPU for a request, over the best peer's", total, 1
+    yield "Total CPU for a request, over the best peer's", total, 0.8

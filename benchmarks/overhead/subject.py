@@ -64,7 +64,11 @@ def start():
         import meshtrace
 
         meshtrace.init()
-        return meshtrace.request, meshtrace.tool, meshtrace.flush
+
+        def flush_with_nothing_shed():
+            assert meshtrace.flush() and not meshtrace.faults.dropped(), meshtrace.faults.dropped()
+
+        return meshtrace.request, meshtrace.tool, flush_with_nothing_shed
     start_peer()
     from opentelemetry import metrics, trace
 

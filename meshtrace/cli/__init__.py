@@ -18,6 +18,8 @@ from meshtrace.version import __version__
 COMMANDS = {
     "demo": "run a small agent under four loads, and show each verdict",
     "run": "trace a Python program without changing it",
+    "proxy": "stand before an engine, and trace the calls of clients in any language",
+    "top": "watch what binds the requests of a journal, a proxy or an app",
     "report": "say what binds the requests of a journal, and what to fix first",
     "compare": "compare two journals or two bundles",
     "doctor": "show what can be measured here or at an engine's URL, and how to get the rest",
@@ -25,6 +27,7 @@ COMMANDS = {
     "plan": "budget a model's memory and speed on paper",
     "bench": "load an engine or an agent, and find the most that it can serve",
     "monitor": "serve this host's readings to apps on other hosts, and to Prometheus",
+    "stack": "write the files of a Collector, Prometheus and Grafana, with dashboards and alerts",
 }
 
 

@@ -20,6 +20,7 @@ FILES_THAT_SHARE_THE_MACHINE = {
     "test_frameworks.py",
     "test_pages.py",
     "test_released.py",
+    "test_same_with_and_without.py",
     "test_stack.py",
 }
 REAL_ENGINE_FIXTURES = {"ollama", "llama"}

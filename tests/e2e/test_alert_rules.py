@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import yaml
@@ -25,7 +26,10 @@ def series(name, per_minute, start=0, end=MINUTES, restart_every=None, **labels)
     values = ["_"] * start + [str(total or ("0" if restart_every else "_")) for total in totals]
     labels = {"service_name": "advisor", "instance": "a", **labels}
     selector = ",".join(f'{key}="{value}"' for key, value in labels.items())
-    return {"series": f"meshtrace_{name}{{{selector}}}", "values": " ".join(values)}
+    return {
+        "series": f"{'' if name.startswith('gen_ai') else 'meshtrace_'}{name}{{{selector}}}",
+        "values": " ".join(values),
+    }
 
 
 def gauge(name, value, end=MINUTES, **labels):
@@ -56,6 +60,45 @@ def traffic(
     ]
 
 
+def objective(agent, met_per_minute, missed_per_minute, **when):
+    labels = {"agent": agent, "objective": "duration", **when}
+    missed = series("objective_requests_total", missed_per_minute, met="false", **labels)
+    return [
+        series("objective_requests_total", met_per_minute, met="true", **labels),
+        missed | {"values": re.sub("_", "0", missed["values"])},
+    ]
+
+
+def engine(silence, usual=None, **labels):
+    labels |= {"server_address": "gpu1", "server_port": "8000"}
+    found = [gauge("engine_silence_seconds", 0, **labels) | {"values": silence}]
+    return found + [gauge("engine_usual_silence_seconds", usual, **labels)] * bool(usual)
+
+
+def model_calls(per_minute, **labels):
+    where = {"server_address": "gpu1", "server_port": "8000", "gen_ai_request_model": "smol"}
+    return series("gen_ai_client_operation_duration_seconds_count", per_minute, **where, **labels)
+
+
+def release(bundle, seconds, start=0, end=MINUTES):
+    labels = {"agent": "answer", "outcome": "accepted", "instance": bundle, "start": start, "end": end}
+    return [
+        gauge("info", 1, instance=bundle, bundle=bundle) | {"values": f"{'_ ' * start}1x{end - start}"},
+        series("request_duration_seconds_count", 6, **labels),
+        series("request_duration_seconds_sum", 6 * seconds, **labels),
+    ]
+
+
+def waiting(seconds):
+    finished = [
+        series("request_duration_seconds_bucket", 6, agent="answer", le=le) for le in ("10.0", "+Inf")
+    ]
+    return [
+        *finished,
+        gauge("longest_wait_seconds", seconds, agent="answer", waits_for="tool", target="rates"),
+    ]
+
+
 UP = [gauge("info", 1), gauge("sampler_up", 1, sampler="nvml")]
 LATE = MINUTES - 8
 FIRING = {
@@ -66,6 +109,12 @@ FIRING = {
         ]
         for name, cause in CAUSE_ALERTS.items()
     },
+    "EngineHung": engine(f"0.5x{MINUTES - 3} 60 120 180", usual=8),
+    "RequestsStuck": waiting(400),
+    "ModelCallsFail": [*UP, model_calls(6, end=LATE), model_calls(6, start=LATE, error_type="ConnectError")],
+    "ReleaseSlower": [*release("v1", 4, end=MINUTES - 60), *release("v2", 7, start=MINUTES - 60)],
+    "ObjectiveBurnsFast": objective("chat", 6, 3),
+    "ObjectiveBurnsSlowly": objective("chat", 10, 1),
     "BindingPhaseChanged": [
         *traffic(end=MINUTES - 40),
         *traffic(phase="prefill", cause="compute", start=MINUTES - 40),
@@ -84,7 +133,25 @@ FIRING = {
     "Silent": [gauge("info", 1, end=MINUTES - 20)],
 }
 QUIET = {
-    "healthy and decode-bound": [*UP, *traffic(60)],
+    "healthy and decode-bound": [
+        *UP,
+        *traffic(60),
+        *objective("answer", 60, 0.1),
+        *engine(f"2x{MINUTES}", usual=3),
+        *waiting(5)[1:],
+        model_calls(60),
+        model_calls(2, error_type="429"),
+    ],
+    "a batch job that is slow, and within its own objective": [
+        *UP,
+        *traffic(2, "tool", "slow_tool", seconds=200),
+        *objective("answer", 2, 0),
+        *engine("60 120 180 0 " * (MINUTES // 4), usual=200),
+    ],
+    "a release that is as fast": [
+        *release("v1", 4, end=MINUTES - 60),
+        *release("v2", 4.4, start=MINUTES - 60),
+    ],
     "healthy and tool-bound": [*UP, *traffic(60, "tool", "slow_tool")],
     "healthy and batching": [*UP, *traffic(60, cause="batching")],
     "brief waits": [*UP, *traffic(60, "admission", "overload", seconds=0.2)],
@@ -96,11 +163,15 @@ QUIET = {
             for one in traffic(cause="overload", seconds=30, outcome="error")
         ),
     ],
-    "never called": UP,
+    "never called": [*UP, *engine(f"0x{MINUTES}"), gauge("requests_in_flight", 0, agent="answer")],
     "low traffic, all of it bad": [*UP, *traffic(1 / 120, "admission", "overload", 30, "error")],
     "restarting": [
         *UP,
         *traffic(30, restart_every=7),
+        *objective("answer", 30, 0, restart_every=7),
+        *engine("100 160 1 1 1 1 1 " * (MINUTES // 7)),  # Each first call waits for the model to load.
+        model_calls(30, restart_every=7),
+        model_calls(0.5, restart_every=7, error_type="ConnectError"),
         *traffic(0.2, "model_load", "cold_load", restart_every=7),
     ],
     "replaced by a new instance": [
@@ -126,7 +197,7 @@ def promtool(shell, tmp_path):
             "tests": [test],
         }
         (tmp_path / "test.yaml").write_text(json.dumps(plan))
-        shell(programs.packaged("promtool"), "test", "rules", tmp_path / "test.yaml")
+        shell(programs.prometheus("promtool"), "test", "rules", tmp_path / "test.yaml")
 
     return check
 
@@ -144,6 +215,40 @@ def test_no_alert_ever_fires(promtool, service):
     )
 
 
+def test_two_agents_with_the_same_latency_are_judged_by_their_own_objectives(promtool):
+    def agent(name, *counts):
+        same = [one | {"series": one["series"].replace("answer", name)} for one in traffic(seconds=30)]
+        return [*same, *(objective(name, *counts) if counts else ())]
+
+    firing = 'count by (alertname, agent) (ALERTS{alertname=~".*Fast", alertstate="firing"})'
+    expected = {"chat": "ObjectiveBurnsFast", "unset": "LatencyBurnsFast"}
+    promtool(
+        [rule for name, rule in RULES.items() if "Burns" in name],
+        [*agent("chat", 0, 6), *agent("batch", 6, 0), *agent("unset")],
+        firing,
+        [
+            {"labels": f'{{agent="{name}", alertname="Meshtrace{alert}"}}', "value": 1}
+            for name, alert in expected.items()
+        ],
+    )
+
+
+def test_an_alert_names_the_tool_that_binds_most_requests(promtool):
+    subjects = [
+        series(
+            "bottleneck_subject_requests_total", rate, LATE, agent="answer", cause="slow_tool", subject=name
+        )
+        for name, rate in (("search", 10), ("rates", 2))
+    ]
+    firing = 'count by (subject) (ALERTS{alertstate="firing"})'
+    promtool(
+        [RULES["SlowTool"]],
+        [*FIRING["SlowTool"], *subjects],
+        firing,
+        [{"labels": '{subject="search"}', "value": 1}],
+    )
+
+
 def test_no_generated_file_is_stale(shell):
     shell("python", "-m", "dashboards.generate", "--check")
 
@@ -154,7 +259,7 @@ def test_every_query_names_only_series_and_labels_that_the_code_emits():
         one.prometheus_name + end: one for one in names.METRICS for end in suffixes.get(one.kind, ("",))
     }
     for query in all_queries():
-        found = re.findall(r"\b((?:meshtrace|gen_ai)_\w+)(?:\{([^}]*)\})?", query)
+        found = re.findall(r"\b((?:meshtrace|gen_ai_client)_\w+)(?:\{([^}]*)\})?", query)
         assert found, query
         for name, selector in found:
             known = {"service_name", "le", *map(names.prometheus_label, emitted[name].labels)}
@@ -179,13 +284,18 @@ def test_grafana_s_rules_are_the_same_alerts_and_survive_its_expansion_of_variab
         assert f"## {rule['title']}\n" in runbook
 
 
-def test_compose_accepts_the_file_and_it_binds_only_to_loopback(shell):
+def test_compose_accepts_the_file_and_it_binds_only_to_loopback(shell, tmp_path):
+    shell("meshtrace", "stack", tmp_path)
     compose = real_engines.conda_program("compose", "docker-compose", "docker-compose")
     done = shell(
-        compose, "--file", "collector/compose.yaml", "--profile", "demo", "config", "--format", "json"
+        compose, "--file", tmp_path / "compose.yaml", "--profile", "demo", "config", "--format", "json"
     )
     services = json.loads(done.stdout)["services"].values()
     assert {port["host_ip"] for service in services for port in service.get("ports", ())} == {"127.0.0.1"}
+    mounts = (one for service in services for one in service.get("volumes", ()) if one["type"] == "bind")
+    assert all(
+        Path(one["source"]).is_relative_to(tmp_path) and Path(one["source"]).is_dir() for one in mounts
+    )
     assert all(
         re.search(r":v?\d+\.\d+\.\d+$", service["image"]) for service in services if "build" not in service
     )

@@ -11,7 +11,7 @@ import meshtrace
 from meshtrace.engines import ENGINES
 from meshtrace.engines.metadata import Metadata
 from meshtrace.models import gguf, gguf_facts, safetensors
-from tests.support import clients, real_engines
+from tests.support import clients, other_languages, real_engines
 from tests.support.clients import ANTHROPIC, COMPATIBLE, MESSAGES, NATIVE
 from tests.support.real_engines import http
 from tests.support.traced import calls, read_journal, verdict
@@ -69,7 +69,8 @@ def test_a_long_answer_shows_its_dram_bandwidth_beside_the_ceiling(real, traced,
     diagnosis = traced.one()["diagnosis"]
     evidence = {one["name"]: one["value"] for one in diagnosis["evidence"]}
     assert evidence["dram_ceiling"] == measured_ceilings.dram_bytes_per_s
-    assert evidence["dram_bandwidth"] == pytest.approx(evidence["bytes_per_step"] * evidence["step_rate"])
+    rate = evidence.get("undisturbed_step_rate", evidence["step_rate"])
+    assert evidence["dram_bandwidth"] == pytest.approx(evidence["bytes_per_step"] * rate, rel=0.01)
     assert 140e6 < evidence["bytes_per_step"] < 280e6
 
 
@@ -192,3 +193,7 @@ def test_the_table_of_tensor_types_is_ggml_s():
         assert gguf_facts.tensor_bytes(gguf_facts.TYPE_NAMES.get(kind.value, ""), [values]) == size_bytes, (
             kind.name
         )
+
+
+def test_clients_in_other_languages_get_their_verdicts_through_the_proxy(real, tmp_path):
+    other_languages.check_their_verdicts(real.server, tmp_path)

@@ -20,7 +20,13 @@ from tests.support.traced import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SMALL_MATRIX = ["--input-tokens", "96", "--output-tokens", "4", "--requests", "2"]
-RUN_UNTIL_STOPPED = ("monitor", "gunicorn", "--repeat", "demo")  # The whole demo has tests of its own.
+RUN_UNTIL_STOPPED = (
+    "monitor",
+    "proxy",
+    "gunicorn",
+    "--repeat",
+    "demo",
+)  # The whole demo has tests of its own.
 
 
 def blocks(language):
@@ -65,6 +71,7 @@ def test_a_snippet_gives_a_verdict(shell, reader_s_folder, snippet):
 @pytest.mark.parametrize("line", [line for line in COMMANDS if line.startswith("meshtrace")])
 def test_a_command(shell, reader_s_folder, llama, line):
     line = line.replace("http://127.0.0.1:8080", llama.url).replace("9464", str(free_port()))
+    line = line.replace("proxy http://127.0.0.1:11434", f"proxy {llama.url} --port {free_port()}")
     command = shlex.split(line.replace("--host 0.0.0.0", f"--port {free_port()}"))
     if command[1] == "bench":
         command += SMALL_MATRIX + ([] if "--rate" in command else ["--concurrency", "1"])

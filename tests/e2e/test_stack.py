@@ -1,6 +1,7 @@
 """The shipped configuration on a real Collector, Prometheus, Alertmanager and Jaeger."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -12,7 +13,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
 from opentelemetry import trace
@@ -22,9 +23,11 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 import meshtrace
+from collector import programs
 from collector.stack import PORTS, NativeStack
+from tests.support import grafana_time, real_engines
 from tests.support.canned_engine import Answer
-from tests.support.monitoring_files import grafana_queries
+from tests.support.monitoring_files import grafana_targets
 from tests.support.real_engines import free_port, http
 from tests.support.scrapes import until
 from tests.support.traced import ROOT
@@ -44,11 +47,6 @@ class Stack(NativeStack):
     def env(self):
         endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{self.at['otlp_http']}"}
         return endpoint | {"OTEL_METRIC_EXPORT_INTERVAL": "2000", "OTEL_BSP_SCHEDULE_DELAY": "200"}
-
-    def edit(self, name, old, new):
-        path = self.folder / name
-        assert old in path.read_text()
-        path.write_text(path.read_text().replace(old, new))
 
     def hurry(self):
         """Shortens only the waits. test_alert_rules has the real ones, in simulated time."""
@@ -71,6 +69,107 @@ def stack(tmp_path, monkeypatch):
         yield made
 
 
+def paged(pager, name, status):
+    alerts = (alert for _, _, body in pager.received for alert in json.loads(body)["alerts"])
+    return next(
+        (
+            one
+            for one in alerts
+            if (one["labels"]["alertname"], one["status"]) == (f"Meshtrace{name}", status)
+        ),
+        None,
+    )
+
+
+APOLOGISING_APP = """
+import sys, time, urllib.request, meshtrace
+from concurrent.futures import ThreadPoolExecutor
+
+@meshtrace.request
+def answer():
+    body = b'{"model": "smol", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}'
+    try:
+        return urllib.request.urlopen(sys.argv[1] + "/v1/chat/completions", body).read()
+    except Exception:
+        return "Sorry"
+
+with ThreadPoolExecutor(100) as pool:
+    while True:
+        pool.submit(answer)
+        time.sleep(0.5)
+"""
+
+
+def test_an_engine_that_is_stopped_and_then_killed_pages_twice_from_an_installed_wheel(
+    shell, engine, tmp_path
+):
+    shell("python", "-m", "build", "--installer", "uv", "--outdir", tmp_path)
+    shell("uv", "venv", tmp_path / "env")
+    shell("uv", "pip", "install", "--python", tmp_path / "env", next(tmp_path.glob("*.whl")))
+    installed, python = tmp_path / "env/bin/meshtrace", tmp_path / "env/bin/python"
+    engine.responder = lambda *_: Answer(b"{}", wait_s=0)  # Stands for the operator's pager.
+    ports = {name: free_port() for name in PORTS}
+    with contextlib.ExitStack() as running:
+        stack = Stack(tmp_path / "stack", ports, f"--webhook-url={engine.url}", command=[installed])
+        running.enter_context(stack)
+        stack.hurry()
+        stack.edit("rules.yaml", ">= 45", ">= 5")
+        stack.edit("rules.yaml", "[5m]", "[30s]")
+        stack.start()
+        llama = running.enter_context(real_engines.llama_server())
+        command = [
+            installed,
+            "run",
+            "--service-name",
+            "advisor",
+            "--",
+            python,
+            "-c",
+            APOLOGISING_APP,
+            llama.url,
+        ]
+        app = subprocess.Popen(command, cwd=tmp_path, env=os.environ | stack.env)
+        running.callback(app.wait)
+        running.callback(app.kill)
+        until(lambda: stack.query("meshtrace_engine_usual_silence_seconds"), 120, 0.5)
+
+        llama.process.send_signal(signal.SIGSTOP)
+        hung = until(lambda: paged(engine, "EngineHung", "firing"), 180, 0.5)
+        assert (
+            hung["labels"]["severity"] == "critical" and f":{llama.port} " in hung["annotations"]["summary"]
+        )
+        assert float(stack.query("sum(meshtrace_requests_in_flight)")[0]["value"][1]) >= 5
+        assert not paged(engine, "ModelCallsFail", "firing")
+
+        llama.process.kill()
+        failing = until(lambda: paged(engine, "ModelCallsFail", "firing"), 180, 0.5)
+        assert failing["annotations"]["summary"].endswith(f":{llama.port} fails calls to smol")
+        assert not stack.query('meshtrace_requests_total{outcome!="accepted"}')
+        until(lambda: paged(engine, "EngineHung", "resolved"), 60, 0.5)
+        links = {name: url for name, url in failing["annotations"].items() if name.endswith("_url")}
+        assert b'id="meshtracemodelcallsfail"' in http(links["runbook_url"])
+        assert links["runbook_url"].endswith("#meshtracemodelcallsfail")
+        until(lambda: json.loads(http(links["traces_url"]))["data"], 60, 0.5)
+        graph = urlsplit(links["dashboard_url"])
+        assert stack.query(parse_qs(graph.query)["g0.expr"][0])
+        assert programs.WANTS_PROMETHEUS_3 or http(links["dashboard_url"])  # Its Go module has no web pages.
+
+        running.enter_context(real_engines.llama_server(port=llama.port))
+        until(lambda: paged(engine, "ModelCallsFail", "resolved"), 180, 0.5)
+
+    # What the image's one step installs.
+    shell(
+        "uv",
+        "pip",
+        "install",
+        "--reinstall-package=meshtrace",
+        "--python",
+        python,
+        next(stack.folder.glob("image/*.whl")),
+    )
+    shell(installed, "monitor", "--help", cwd=tmp_path)
+
+
 def test_from_a_slow_request_to_an_alert_that_names_the_cause_and_resolves(stack, ollama, engine):
     engine.responder = lambda *_: Answer(b"{}", wait_s=0)  # Stands for the operator's pager.
     stack.edit(
@@ -81,16 +180,7 @@ def test_from_a_slow_request_to_an_alert_that_names_the_cause_and_resolves(stack
     stack.hurry()
     stack.start()
 
-    def notified(status):
-        alerts = (alert for _, _, body in engine.received for alert in json.loads(body)["alerts"])
-        return next(
-            (
-                one
-                for one in alerts
-                if (one["labels"]["alertname"], one["status"]) == ("MeshtraceOverload", status)
-            ),
-            None,
-        )
+    notified = functools.partial(paged, engine, "Overload")
 
     example = runpy.run_path(str(ROOT / "examples/financial_agent.py"))
     advisor = example["Advisor"](ollama.url, "smol", slots=1)
@@ -104,7 +194,7 @@ def test_from_a_slow_request_to_an_alert_that_names_the_cause_and_resolves(stack
     )
     assert (
         " s in admission." in alert["annotations"]["description"]
-        and "Limit admission" in alert["annotations"]["lever"]
+        and "Add replicas" in alert["annotations"]["lever"]
     )
     until(lambda: len(stack.traces(f"?{urlsplit(alert['annotations']['traces_url']).query}")) >= 5, 60, 0.5)
 
@@ -184,7 +274,6 @@ def test_the_overlay_requires_tls_and_the_token(stack, shell, tmp_path):
     for port, protocol in (("otlp_http", "http/protobuf"), ("otlp_grpc", "grpc")):
         env = {"ENDPOINT": f"https://{stack.at[port]}", "PROTOCOL": protocol, "CERTIFICATE": cert}
         env = {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in env.items()}
-        env["REQUESTS_CA_BUNDLE"] = cert  # Where this is set, the HTTP exporter prefers it.
         shell("meshtrace", "doctor", status=1, **env)
         shell("meshtrace", "doctor", **env, OTEL_EXPORTER_OTLP_HEADERS="authorization=Bearer%20secret")
 
@@ -196,18 +285,20 @@ def test_every_query_returns_data_by_both_routes(stack):
     stack.start()
     routes = {
         "scraped": {"MESHTRACE_PROMETHEUS_PORT": str(port), "OTEL_METRICS_EXPORTER": "none"},
-        "pushed": {},
+        "pushed": {"OTEL_METRIC_EXPORT_INTERVAL": "60000"},  # The default, for which a rate needs minutes.
     }
 
     def without_data(service):
-        values = {"$service": service, "$agent": ".*", "$__rate_interval": "4m", "$__range": "1h"}
-        for query in grafana_queries():
-            for name, value in values.items():
-                query = query.replace(name, value)
-            results = [
-                one for one in stack.query(query) if one["metric"].get("service_name", service) == service
-            ]
-            if not any(math.isfinite(float(one["value"][1])) for one in results):
+        for panel, target in grafana_targets():
+            route, arguments = grafana_time.request(panel, target, int(time.time()))
+            query = arguments["query"] = (
+                arguments["query"].replace("$service", service).replace("$agent", ".*")
+            )
+            results = stack.prometheus(route, **arguments)["result"]
+            own = (one for one in results if one["metric"].get("service_name", service) == service)
+            if not any(
+                math.isfinite(float(value)) for one in own for _, value in one.get("values") or [one["value"]]
+            ):
                 yield query
 
     with contextlib.ExitStack() as running:
@@ -217,7 +308,7 @@ def test_every_query_returns_data_by_both_routes(stack):
             running.callback(app.wait)
             running.callback(app.kill)
         with contextlib.suppress(AssertionError):
-            until(lambda: not any(any(without_data(service)) for service in routes), 180, 2)
+            until(lambda: not any(any(without_data(service)) for service in routes), 420, 5)
         assert [query for service in routes for query in without_data(service)] == []
 
         def shapes(service):

@@ -11,7 +11,7 @@ from meshtrace.discovery.engine_load import parse_load
 from meshtrace.engines import ENGINES
 from meshtrace.engines.metadata import Metadata
 from meshtrace.models import safetensors
-from tests.support import real_engines
+from tests.support import other_languages, real_engines
 from tests.support.clients import COMPATIBLE, MESSAGES
 from tests.support.real_engines import http
 from tests.support.traced import calls
@@ -83,3 +83,7 @@ def test_a_bfloat16_file_that_is_served_as_float32_has_twice_the_bytes(vllm):
     facts = ENGINES["vllm"].look_up(Metadata(vllm.url, Path, command), "smol")
     assert facts.step_bytes == 2 * safetensors.read_facts(real_engines.model_folder()).step_bytes
     assert facts.cache_block_tokens == 128
+
+
+def test_clients_in_other_languages_get_their_verdicts_through_the_proxy(vllm, tmp_path):
+    other_languages.check_their_verdicts(vllm, tmp_path)
