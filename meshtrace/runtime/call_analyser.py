@@ -60,9 +60,9 @@ class CallAnalyser:
     def _analyse(self, call: WireCall) -> None:
         exchange = call.take_exchange()
         self._backlog.give_back(call)
-        if not call.request.remote:
-            self._discovery.claim(call.endpoint, exchange.request_body)
         analysed = call.analysed = analyse(exchange, self._history, self._surroundings(call))
+        if analysed and not call.request.remote:
+            self._discovery.claim(call.endpoint, exchange.request_body)
         if analysed and analysed.call.operation not in (EMBEDDINGS, PULL) and not analysed.error_type:
             peers = self._peers.setdefault(call.traffic, deque(maxlen=_REMEMBERED_PEERS))
             peers.append(analysed.as_peer(call.arrived_ns, call.end_ns, call.body_bytes))

@@ -278,4 +278,4 @@ def test_facts_are_looked_up_once(engine, traced):
     for _ in range(3):
         http(f"{engine.url}/api/chat", BODY)
         meshtrace.flush()
-    assert engine.looked_up == ["/api/ps", "/api/show"]
+    assert engine.looked_up == ["/meshtrace/claims", "/api/ps", "/api/show"]
