@@ -69,7 +69,9 @@ def test_an_app_s_address_shows_every_worker_s_requests_and_those_in_flight():
         """,
         free_port(),
     )
-    assert "In flight: 1" in done.stdout and "tool rates" in done.stdout and done.stdout.count("ended ") == 1
+    assert (
+        "In flight: 1" in done.stdout and "tool (rates)" in done.stdout and done.stdout.count("ended ") == 1
+    )
 
 
 def test_only_the_end_of_a_large_journal_is_read_and_a_torn_line_waits(tmp_path):
@@ -81,6 +83,8 @@ def test_only_the_end_of_a_large_journal_is_read_and_a_torn_line_waits(tmp_path)
         assert [one.header.name for one in tail.read().finished] == ["last"]
         print(line[9:], file=file, flush=True)
         assert len(tail.read().finished) == 1
+        print(line, end="", file=file, flush=True)
+        assert len(tail.read().finished) == 1 and tail.read().finished == []
         os.truncate(file.name, 0)
         assert tail.read().finished == []
         tail.close()
@@ -91,5 +95,7 @@ def test_without_a_terminal_it_prints_one_screen_and_a_wrong_source_is_named(
 ):
     assert "No request has ended yet" in command("top", traced.path)
     assert "No such file" in command("top", tmp_path / "missing", status=2)
+    (tmp_path / "notes").write_text("hello\n")
+    assert "not a journal" in command("top", tmp_path / "notes", status=2)
     assert "neither" in command("top", engine.url, status=2)
     assert "refused" in command("top", f":{free_port()}", status=2)

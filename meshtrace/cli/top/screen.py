@@ -17,6 +17,7 @@ from meshtrace import units
 from meshtrace.cli.top.sources import News
 from meshtrace.cli.waterfall import waterfall
 from meshtrace.export.console import printable
+from meshtrace.records.activity import OpenRequest
 from meshtrace.records.codec import DecodeError
 from meshtrace.records.journal import Line, unix_time
 from meshtrace.report import summary, wording
@@ -89,6 +90,10 @@ def fit(text: str, width: int) -> str:
     )
 
 
+def _where(request: OpenRequest) -> str:
+    return f"{request.phase} ({request.target})" if request.target else request.phase
+
+
 def _headline(now: dict[str, Any] | None, lines: Sequence[Line]) -> Iterator[str]:
     if now is None:
         yield from ("No request has ended yet.", "", "")
@@ -148,9 +153,7 @@ def _in_flight(news: News, most: int, width: int) -> list[Row]:
     name_columns = _name_columns(width)
     rows = [Row(f"{fit(f'In flight: {news.in_flight}', name_columns + 9)} {'Age':>8}  Phase", "heading")]
     for one in news.open[:most]:
-        rows.append(
-            Row(f"{fit(one.name, name_columns + 9)} {units.seconds(one.age_s):>8}  {one.phase} {one.target}")
-        )
+        rows.append(Row(f"{fit(one.name, name_columns + 9)} {units.seconds(one.age_s):>8}  {_where(one)}"))
     return rows + [Row("")] * (most + 1 - len(rows))  # So that the list below stands still.
 
 

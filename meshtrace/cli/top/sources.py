@@ -36,7 +36,7 @@ class JournalTail:
 
     def read(self) -> News:
         """Raises OSError. A rotated file is read to its end before the new one."""
-        texts = self._new_lines()
+        texts, was_open = self._new_lines(), self._file is not None
         try:
             named = os.stat(self._path)
         except FileNotFoundError:
@@ -47,7 +47,10 @@ class JournalTail:
                 self.close()
                 self._file = open(self._path, "rb")  # noqa: SIM115
                 texts += self._new_lines()
-        return News(_lines(filter(None, (json_fields.parse(text) for text in texts[-KEPT_REQUESTS:]))))
+        lines = _lines(filter(None, (json_fields.parse(text) for text in texts[-KEPT_REQUESTS:])))
+        if not (lines or was_open) and any(text.strip() for text in texts):
+            raise OSError("its last lines are not a journal's. A compressed journal must be unpacked first")
+        return News(lines)
 
     def close(self) -> None:
         if self._file:
@@ -61,6 +64,8 @@ class JournalTail:
         for most_bytes in (_TAIL_BYTES, _LONGEST_LINE_BYTES):
             start = file.seek(max(position, size - most_bytes))
             *whole, partial = file.read(size - start).split(b"\n")
+            if json_fields.parse(partial):  # No torn line is valid JSON.
+                whole, partial = [*whole, partial], b""
             file.seek(size - len(partial))
             if (whole := whole[start > position :]) or start == position:
                 break
