@@ -10,4 +10,4 @@ real_engines.conda_program("compose", "docker-compose", "docker-compose")
 real_engines.vllm_program()
 real_engines.model_folder()
 for name in ("prometheus", "promtool"):
-    programs.packaged(name)
+    programs.prometheus(name)

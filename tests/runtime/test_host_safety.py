@@ -201,7 +201,8 @@ def test_an_exception_from_a_signal_s_handler_reaches_the_app_and_leaves_no_requ
                 pass
         work()
         tracing.active.survey()
-        assert not tracing.active.open_requests and tracing.active.current() is None
+        if sys.version_info >= (3, 11):  # Before, a handler could also run between a return and a `try`.
+            assert not tracing.active.open_requests and tracing.active.current() is None
         assert "internal_error" not in faults.dropped()
         """,
         form,
