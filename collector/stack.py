@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from pathlib import Path
 
 from collector import programs
 
@@ -69,7 +70,12 @@ class NativeStack:
             "--web.user-assets=pages",
         ]
         flags += ["--enable-feature=exemplar-storage", f"--web.listen-address={self.at['prometheus']}"]
-        self._start("prometheus", [programs.prometheus(), *flags], f"{self.at['prometheus']}/-/ready")
+        program = programs.prometheus()
+        if (
+            pages := Path(program).parents[1] / "share/prometheus/web"
+        ).exists():  # Debian's keeps them apart.
+            flags.append(f"--web.local-assets={pages}")
+        self._start("prometheus", [program, *flags], f"{self.at['prometheus']}/-/ready")
 
     def start_alertmanager(self):
         flags = [

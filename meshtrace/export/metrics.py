@@ -15,7 +15,7 @@ from meshtrace.export.names import Labels, Point
 from meshtrace.export.otel_metrics import OtelMetrics
 from meshtrace.export.prometheus import PrometheusMetrics
 from meshtrace.export.providers import Providers
-from meshtrace.export.siblings import Siblings
+from meshtrace.export.siblings import Siblings, master_of_run
 from meshtrace.export.sink import Sink, Wait
 from meshtrace.export.totals import Totals
 from meshtrace.records.activity import Activity, Tally
@@ -45,7 +45,7 @@ class Metrics(Sink):
         self._siblings: Siblings | None = None
         if settings.prometheus_port:
             self._siblings = Siblings(
-                f"{providers.service} {settings.prometheus_host}:{settings.prometheus_port}"
+                f"{providers.service} {settings.prometheus_host}:{settings.prometheus_port}", master_of_run()
             )
         elif settings.metrics:
             self._siblings = Siblings(f"{providers.service} {settings.metrics.endpoint}")

@@ -18,6 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from meshtrace import faults
 
 if sys.platform != "win32":
@@ -28,7 +30,9 @@ _LEADER_S_HEAD_START_S = 3.0  # It still has the port.
 
 
 class Siblings:
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, master: str = "") -> None:
+        """`master` names a process that outlives its workers. What they publish is kept for its next ones."""
+        self._master = master and f"master-{_digest([master])}"
         self._id = uuid.uuid4().hex
         self._locks: dict[str, int] = {}
         self._folder: Path | None = None
@@ -73,7 +77,7 @@ class Siblings:
 
     @property
     def alone(self) -> bool:
-        return not self._others()
+        return not (self._master or self._others())
 
     def leads(self) -> bool:
         if self._folder is None or _LEADER in self._locks:
@@ -106,7 +110,7 @@ class Siblings:
     def leave(self) -> None:
         folder = self._folder
         self._release(_MEMBERS)
-        if folder and self._hold(_MEMBERS, create=False):  # The last one out.
+        if folder and not self._master and self._hold(_MEMBERS, create=False):  # The last one out.
             with contextlib.suppress(OSError):
                 self._clear(keep=())
                 folder.rmdir()
@@ -125,7 +129,10 @@ class Siblings:
             return  # Somebody else could write there.
         self._folder = folder
         if self._hold(_MEMBERS):  # The first one in: what is there was left by an earlier run.
-            self._clear(keep=(_MEMBERS,))
+            if not (self._master and (folder / self._master).exists()):
+                self._clear(keep=(_MEMBERS,))
+            if self._master:
+                (folder / self._master).touch()
         else:
             self._locks[_MEMBERS] = os.open(folder / _MEMBERS, os.O_RDWR)
         fcntl.flock(self._locks[_MEMBERS], fcntl.LOCK_SH)
@@ -166,6 +173,15 @@ class Siblings:
         for path in self._folder.iterdir() if self._folder else ():
             if path.name not in keep:
                 path.unlink(missing_ok=True)
+
+
+def master_of_run() -> str:
+    """The program that `meshtrace run` started, where that is another process."""
+    pid = os.environ.get("MESHTRACE_RUN_PID", "")
+    with contextlib.suppress(psutil.Error):
+        if pid.isdecimal() and int(pid) != os.getpid():
+            return f"{pid} {psutil.Process(int(pid)).create_time()}"
+    return ""
 
 
 def _digest(texts: list[str]) -> str:

@@ -93,7 +93,9 @@ class CallAnalyser:
                 yield peer
         now_ns = monotonic_ns()
         # Those that had ended by its own end have been analysed, so only the next few can have overlapped it.
-        just_ended = [call for ended in tuple(islice(traffic.ended, _MOST_ENDED)) if (call := ended())]
+        # By index, since the app's threads append meanwhile.
+        ended = (traffic.ended[at]() for at in range(min(len(traffic.ended), _MOST_ENDED)))
+        just_ended = [call for call in ended if call]
         for call in islice((*traffic.in_flight.copy().values(), *just_ended), _MOST_PEERS):
             if call.arrived_ns < own.end_ns and not call.taken:
                 end_ns, tokens = call.end_ns or now_ns, call.body_bytes // BYTES_PER_TOKEN

@@ -5,6 +5,7 @@ The engine is canned: a model that is small enough for these tests does not call
 
 import asyncio
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -52,7 +53,8 @@ def calls_a_tool_then_answers(path, asked):
 
 def assert_one_whole_request(journal):
     (entry,) = read_journal(journal)
-    assert tree(entry) == [("chat smol", "advisor"), ("look_up_rate", "advisor"), ("chat smol", "advisor")]
+    steps = [one for one in tree(entry) if not one[0].startswith("127.0.0.1:")]  # LiteLLM asks for /api/show.
+    assert steps == [("chat smol", "advisor"), ("look_up_rate", "advisor"), ("chat smol", "advisor")]
     assert entry["outcome"] == "accepted" and entry["phases_s"]["tool"] >= 0.2
     assert (entry["phases_s"]["prefill"], entry["phases_s"]["decode"]) == pytest.approx(
         (0.02, 0.08), rel=0.25
@@ -201,6 +203,9 @@ def test_web_frameworks(engine, tmp_path, server, route):
 
 @pytest.mark.parametrize("preload", [["--preload"], []], ids=["preload", "no preload"])
 def test_four_gunicorn_workers_add_up(engine, preload):
+    def reporters(after_ns):
+        return [one for one in sink.points("meshtrace.memory.limit") if one.time_unix_nano > after_ns]
+
     port, metrics_port = free_port(), free_port()
     command = ["meshtrace", "run", "--prometheus-port", metrics_port, "--", "gunicorn", "-w", 4, *preload]
     command += ["--max-requests", 15, "-b", f"127.0.0.1:{port}", "web:in_flask"]
@@ -213,11 +218,14 @@ def test_four_gunicorn_workers_add_up(engine, preload):
             list(callers.map(http, [f"http://127.0.0.1:{port}/ask/tax"] * 100))
         until(lambda: scrape(metrics_port).value("meshtrace_requests_total") == 100)
         assert len(scrape(metrics_port).matching("meshtrace_memory_limit_bytes")) == 1
+        # Whichever worker leads reports the hardware, and the lead passes on as workers are replaced.
+        since_ns = time.time_ns()
+        until(lambda: reporters(since_ns + 2 * 10**9))
+        assert len(reporters(since_ns + 10**9)) == 1
         master.terminate()
         assert master.wait() == 0
     counts = [point.as_int for point in sink.points("meshtrace.requests")]
     assert sum(counts) == 100 and len(counts) > 4  # Some workers were replaced on the way.
-    assert len(sink.points("meshtrace.memory.limit")) == 1
 
 
 def test_the_mcp_sdk_s_call_tool_is_a_tool(traced):

@@ -112,3 +112,14 @@ def test_the_port_is_served_after_the_temporary_folder_was_cleaned(tmp_path, mon
     leader.abandon()
     shutil.rmtree(next(tmp_path.glob("meshtrace-*")))
     assert follower.leads()
+
+
+@pytest.mark.parametrize(("next_master", "kept"), [("a", [[60]]), ("b", []), ("", [])])
+def test_counts_outlast_all_workers_only_under_the_same_master(tmp_path, monkeypatch, next_master, kept):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    last = Siblings("advisor", "a")
+    last.publish("totals", [60])
+    last.leave()
+    first = Siblings("advisor", next_master)
+    assert [rows for _, rows, _ in first.read("totals")] == kept
+    first.abandon()
