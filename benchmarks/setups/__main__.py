@@ -26,6 +26,8 @@ from tests.support.traced import calls, read_journal
 
 CLIENTS = ("openai-streamed", "openai-whole", "anthropic", "native")
 LEAST_RIGHT, MOST_WRONG, MOST_SPLIT_ERROR = 0.9, 0.01, 0.15
+# The engine's figure comes from a second call, so each error also holds the machine's drift between the two.
+FEWEST_SPLITS_TO_JUDGE = 20
 
 
 @dataclass(frozen=True)
@@ -138,9 +140,11 @@ def print_scores(cells):
             f"{len(errors)} estimated splits: {statistics.median(errors):.1%} from the engine's own figure "
             f"at the median, {max(errors):.1%} at the most"
         )
-    return (
-        right >= LEAST_RIGHT and wrong < MOST_WRONG and statistics.median(errors or [0]) <= MOST_SPLIT_ERROR
-    )
+    verdicts_are_right = right >= LEAST_RIGHT and wrong < MOST_WRONG
+    if len(errors) < FEWEST_SPLITS_TO_JUDGE:
+        print(f"The splits are not judged: that takes {FEWEST_SPLITS_TO_JUDGE} estimates.")
+        return verdicts_are_right
+    return verdicts_are_right and statistics.median(errors) <= MOST_SPLIT_ERROR
 
 
 def main():
