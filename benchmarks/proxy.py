@@ -7,6 +7,7 @@ import http.client
 import json
 import multiprocessing
 import os
+import secrets
 import socket
 import statistics
 import tempfile
@@ -21,6 +22,8 @@ from tests.support.proxied import proxy
 from tests.support.terminal import Terminal
 
 STREAMS, TOKENS_PER_S = 500, 50
+_KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM does not start without one.
+_HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {_KEY}"}
 _NGINX = """daemon off; master_process off; pid {folder}/pid; error_log /dev/null;
 events {{ worker_connections 4096; }}
 http {{ access_log off; server {{ listen 127.0.0.1:{port} backlog=1024;
@@ -79,7 +82,7 @@ def engine(listener):
 
 def first_token_s(connection):
     began = time.perf_counter()
-    connection.request("POST", "/v1/chat/completions", _body(1), {"Content-Type": "application/json"})
+    connection.request("POST", "/v1/chat/completions", _body(1), _HEADERS)
     reply = connection.getresponse()
     assert reply.status == 200 and b" word" in reply.readline()
     took_s = time.perf_counter() - began
@@ -89,8 +92,10 @@ def first_token_s(connection):
 
 async def many_streams(port, process, duration_s):
     """Tokens delivered over those due, the share of a core, and the memory at each third of the time."""
-    tokens, asked = [0], b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s"
-    asked %= len(_body(10 * TOKENS_PER_S)), _body(10 * TOKENS_PER_S)
+    tokens, body = [0], _body(10 * TOKENS_PER_S)
+    headers = _HEADERS | {"Host": "127.0.0.1", "Content-Length": len(body)}
+    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    asked = f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n".encode() + body
 
     class Reader(asyncio.Protocol):
         def connection_made(self, transport):
@@ -120,7 +125,8 @@ async def many_streams(port, process, duration_s):
 @contextlib.contextmanager
 def _other_proxy(command_for, path):
     port = real_engines.free_port()
-    url, env = f"http://127.0.0.1:{port}", {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "OPENAI_API_KEY": "none"}
+    url = f"http://127.0.0.1:{port}"
+    env = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": _KEY, "OPENAI_API_KEY": "none"}
     with real_engines.serving(command_for(port), url + path, env, 300) as process:
         yield real_engines.Server(url, process)
 
