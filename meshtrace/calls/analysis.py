@@ -54,6 +54,7 @@ def analyse(
         input_tokens=reply.input_tokens,
         protocol=route.protocol,
         streamed=bool(frames and frames.streamed),
+        is_tool_call=bool(frames and frames.tools),
         engine_busy_in_pool_wait=bool(
             exchange.callers_at_start and any(leg.name == "connection_pool" for leg in exchange.legs)
         ),

@@ -83,8 +83,13 @@ def _added(first: Savings, second: Savings) -> Savings:
     return {**first, **second, **both}
 
 
+def _is_an_answer(stretch: Stretch) -> bool:
+    return not (stretch.call and stretch.call.is_tool_call)
+
+
 def _was_cut_off(account: Account) -> bool:
-    longest = max(account.in_phase("decode"), key=lambda one: one.critical_s, default=None)
+    answers = filter(_is_an_answer, account.in_phase("decode"))
+    longest = max(answers, key=lambda one: one.critical_s, default=None)
     return bool(longest and longest.call and longest.call.finish_reason == "length")
 
 
@@ -134,13 +139,16 @@ def _fewer_tokens(account: Account, main: Stretch) -> Iterator[Proposal]:
             else 1
         )
 
+    def with_half_the_answer(stretch: Stretch) -> float:
+        return 1 - without_reasoning(stretch) / 2 if _is_an_answer(stretch) else 1
+
     calls = [one.call for one in account.in_phase("decode") if one.call]
     if reasoning := sum(call.reasoning_tokens or 0 for call in calls):
         share = min(reasoning / max(sum(call.output_tokens or 0 for call in calls), 1), 1)
         text = f"Turn reasoning off{main.setting('reasoning')}: it was {share:.0%} of the output tokens"
         yield Proposal("less_reasoning", text, changes.output_tokens(account, without_reasoning), "measured")
-    savings = changes.output_tokens(account, lambda stretch: 1 - without_reasoning(stretch) / 2)
-    yield Proposal("shorter_answer", "Ask for an answer half as long", savings, "modelled")
+    if savings := changes.output_tokens(account, with_half_the_answer):
+        yield Proposal("shorter_answer", "Ask for an answer half as long", savings, "modelled")
 
 
 def _other_weights(account: Account, main: Stretch) -> Iterator[Proposal]:

@@ -61,7 +61,9 @@ def prompt_tokens(account: Account, kept: float) -> Savings:
         # Attention makes each token dearer as the prompt grows, and a call has a fixed cost too.
         each = usual.at(tokens * kept) / usual.at(tokens) if usual else 1
         fixed = 8 / (8 + stretch.evaluated_tokens) if stretch.prompt_tokens else 0
-        bounds = (kept * each * kept**0.3, kept + (1 - kept) * clamp(2 * fixed + 0.1))
+        # The cut may fall in the part that was cached, which took no time.
+        most = clamp(kept * stretch.prompt_tokens / max(stretch.evaluated_tokens, 1), kept, max(kept, 1))
+        bounds = (kept * each * kept**0.3, kept + (1 - kept) * clamp(2 * fixed + 0.1), most)
         expected = kept * each + (1 - kept) * fixed
         return Estimate(expected, min(*bounds, expected), max(*bounds, expected))
 

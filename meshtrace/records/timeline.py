@@ -97,6 +97,7 @@ class ModelCall:
     preemptions: int | None = None  # Of this call, by the engine's own count.
     engine_busy_in_pool_wait: bool = False  # This process's calls at the engine held the connections.
     streamed: bool = False  # The app asked for a stream, even if the engine held its tokens back.
+    is_tool_call: bool = False  # The reply asks for a tool, so its tokens are no answer to the user.
 
     @property
     def provider(self) -> str:

@@ -76,6 +76,16 @@ def test_an_answer_that_was_cut_off_is_not_told_to_be_shorter(driver):
     assert not action(assess(*on_cpu(finish_reason="length")).diagnosis, "shorter_answer")
 
 
+def test_a_reply_that_asks_for_a_tool_is_not_told_to_be_shorter(driver):
+    assert not action(assess(*on_cpu(is_tool_call=True)).diagnosis, "shorter_answer")
+
+
+@pytest.mark.parametrize(("cached_tokens", "surely_gains"), [(0, True), (1500, False)])
+def test_half_a_prompt_may_save_nothing_if_that_half_was_cached(driver, cached_tokens, surely_gains):
+    prefill = scene("prefill", 6, F16, input_tokens=2000, cached_tokens=cached_tokens)
+    assert (action(assess(*prefill).diagnosis, "shorter_context").low_s > 0) == surely_gains
+
+
 def test_no_formula_says_what_another_format_does_on_a_cpu(driver):
     found = assess(*on_cpu()).diagnosis
     assert found.cause == "compute" and not any("not help" in lever for lever in found.levers)

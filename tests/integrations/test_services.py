@@ -11,7 +11,7 @@ import meshtrace
 from tests.support import clients
 from tests.support.canned_engine import MESSAGES, Answer, recorded
 from tests.support.gateway import Gateway
-from tests.support.traced import tree, verdict
+from tests.support.traced import calls, tree, verdict
 
 TOOLS = [{"type": "function", "function": {"name": "search"}}]
 CALL = {"name": "search", "arguments": {"name": "an argument"}}
@@ -175,6 +175,7 @@ def test_a_hand_written_loop_s_tool_is_named_with_no_marker(engine, store, trace
     entry = traced.one()
     assert verdict(entry) == ("tool", "none", "slow_tool")
     assert tree(entry)[1:3] == [("search", "answer"), (store.name, "search")]
+    assert calls(entry)[0]["call"]["is_tool_call"]
 
 
 def test_a_marked_tool_is_not_counted_twice(engine, traced, client):
