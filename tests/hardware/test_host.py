@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import pytest
 
 from meshtrace.hardware import calibration, ceilings, host_sources
 from meshtrace.hardware.history import MOST_SAMPLES, History
-from meshtrace.hardware.host import cgroup, perf
+from meshtrace.hardware.host import cgroup, perf, processes
 from meshtrace.hardware.host.pressure import PressureSource
 from meshtrace.hardware.host.processes import ProcessSource
 from meshtrace.hardware.host.resctrl import ResctrlSource
@@ -113,6 +114,24 @@ def test_an_engine_s_children_count_as_the_engine():
         assert len(read(source).processes["engine"].pids) == 2
         parent.communicate(b"\n")
     assert read(source).processes == {}
+
+
+def test_a_cpu_limit_that_is_set_later_is_read_as_soon_as_threads_wait(monkeypatch, tmp_path):
+    lay_out(tmp_path, {"cpu.stat": "throttled_usec 250000"})
+    waited_ns, limit, real_read = 0, None, processes.read_text
+    monkeypatch.setattr(processes, "_SLOW_FIGURES_EVERY_S", math.inf)
+    monkeypatch.setattr(cgroup.Cgroup, "cpu_limit", lambda _: limit)
+    monkeypatch.setattr(
+        processes,
+        "read_text",
+        lambda path: f"0 {waited_ns} 0" if path.endswith("schedstat") else real_read(path),
+    )
+    source = ProcessSource()
+    source.watch("engine", os.getpid(), children=False)
+    assert read(source).processes["engine"].quota_cores is None
+    waited_ns, limit = 100_000_000, (0.5, tmp_path)
+    engine = read(source).processes["engine"]
+    assert (engine.quota_cores, engine.throttled_s) == (0.5, 0.25)
 
 
 def test_history_is_bounded_and_gives_a_sample_on_either_side():

@@ -16,6 +16,7 @@ from meshtrace.records.hardware import ProcessReading
 from meshtrace.units import NS_PER_S
 
 _SLOW_FIGURES_EVERY_S = 2.0
+_NOTABLE_WAIT_S = 0.02  # Between two readings, over all threads.
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/accel", "/dev/nvhost")
 _GPU_NODES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/dri/renderD*", "/dev/dxg", "/dev/accel*", "/dev/nvhost*")
 
@@ -85,6 +86,7 @@ class _LinuxWatch(_Watch):
         self._waiting, self._faults, self._disk = _Total(), _Total(), _Total()
         self._pids: tuple[int, ...] = ()
         self._refreshed_at = 0.0
+        self._waited_s = 0.0
         self._quota: tuple[float, Path] | None = None
         self._accelerated: bool | None = None
         self._usable_cores: int | None = None
@@ -106,6 +108,11 @@ class _LinuxWatch(_Watch):
             for tid in tids:
                 if len(fields := (read_text(f"/proc/{pid}/task/{tid}/schedstat") or "").split()) >= 2:
                     waits_s[int(tid)] = int(fields[1]) / NS_PER_S
+        waited_s = self._waiting.update(waits_s)
+        if (waited_s or 0) - self._waited_s > _NOTABLE_WAIT_S:
+            # A limit can be set on a running container. Until it is known, it looks like a rival process.
+            self._quota = cgroup.Cgroup(self._pids[-1]).cpu_limit()
+        self._waited_s = waited_s or 0
         disk = {pid: read_table(Path(f"/proc/{pid}/io")).get("read_bytes") for pid in stats}
         ticks_per_s = os.sysconf("SC_CLK_TCK")
         # proc(5) counts from 1 and has the pid and the name first: these are majflt, utime and stime.
@@ -118,7 +125,7 @@ class _LinuxWatch(_Watch):
         return ProcessReading(
             pids=self._pids,
             cpu_s=cpu_s or 0.0,
-            run_queue_s=self._waiting.update(waits_s),
+            run_queue_s=waited_s,
             major_faults=round(faults or 0),
             disk_read_bytes=None if disk_bytes is None else round(disk_bytes),
             throttled_s=cgroup.throttled_s(self._quota[1]) if self._quota else None,
