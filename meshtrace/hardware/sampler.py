@@ -72,7 +72,9 @@ class Sampler:
                 health.up, health.problem = False, "it hangs"
                 faults.drop("sampler_hung")
                 faults.warn_once(
-                    health.source.name, f"a call to {health.source.name} hangs; going on without it"
+                    health.source.name,
+                    f"the {health.source.name} readings have taken over {HUNG_AFTER_S:g} s. "
+                    "Verdicts go without them until they are back.",
                 )
                 if self._thread:
                     self.start()
