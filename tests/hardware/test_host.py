@@ -3,7 +3,9 @@ import math
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from meshtrace.hardware import calibration, ceilings, host_sources
@@ -15,8 +17,6 @@ from meshtrace.hardware.host.resctrl import ResctrlSource
 from meshtrace.hardware.host.system import HostSource
 from meshtrace.hardware.sampler import Sampler
 from meshtrace.records.hardware import Ceilings, Sample
-from tests.support.canned_engine import Answer
-from tests.support.real_engines import http
 from tests.support.scrapes import until
 
 
@@ -96,12 +96,18 @@ def test_memory_controllers_are_preferred_to_resctrl(tmp_path, monkeypatch):
     assert opened == [(13, 0x0304, 0), (13, 0x0304, 28)]
 
 
-def test_loopback_is_not_the_network(engine):
-    sampler = Sampler([HostSource()], 1)
-    engine.answers = [Answer(b"x" * 40_000_000, wait_s=0)]
-    before = sampler.sample().network_rx_bytes or 0
-    assert len(http(f"{engine.url}/api/chat", {})) == 40_000_000
-    assert (sampler.sample().network_rx_bytes or 0) - before < 40_000_000
+def test_loopback_is_not_the_network(monkeypatch):
+    # Scripted, since every program on the machine moves the real counters.
+    addresses = {"lo": ["127.0.0.1", "::1"], "uplink0": ["02:00:00:00:00:01", "192.0.2.7"]}
+    interfaces = {name: [SimpleNamespace(address=one) for one in held] for name, held in addresses.items()}
+    counters = {
+        "lo": SimpleNamespace(bytes_recv=40_000_000, bytes_sent=40_000_000),
+        "uplink0": SimpleNamespace(bytes_recv=700, bytes_sent=300),
+    }
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
+    monkeypatch.setattr(psutil, "net_io_counters", lambda **_: counters)
+    sample = read(HostSource())
+    assert (sample.network_rx_bytes, sample.network_tx_bytes) == (700, 300)
 
 
 def test_an_engine_s_children_count_as_the_engine():
