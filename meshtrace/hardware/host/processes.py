@@ -100,8 +100,6 @@ class _LinuxWatch(_Watch):
         }
         if self.pid not in stats:
             return None
-        if tuple(stats) != self._pids or time.monotonic() - self._refreshed_at > _SLOW_FIGURES_EVERY_S:
-            self._refresh(tuple(stats))
 
         waits_s = {}
         for pid, tids in threads.items():
@@ -109,7 +107,9 @@ class _LinuxWatch(_Watch):
                 if len(fields := (read_text(f"/proc/{pid}/task/{tid}/schedstat") or "").split()) >= 2:
                     waits_s[int(tid)] = int(fields[1]) / NS_PER_S
         waited_s = self._waiting.update(waits_s)
-        if (waited_s or 0) - self._waited_s > _NOTABLE_WAIT_S:
+        if tuple(stats) != self._pids or time.monotonic() - self._refreshed_at > _SLOW_FIGURES_EVERY_S:
+            self._refresh(tuple(stats))
+        elif (waited_s or 0) - self._waited_s > _NOTABLE_WAIT_S:
             # A limit can be set on a running container. Until it is known, it looks like a rival process.
             self._quota = cgroup.Cgroup(self._pids[-1]).cpu_limit()
         self._waited_s = waited_s or 0
