@@ -144,6 +144,7 @@ class Blocked:
 
     share: float  # Of the span's own time.
     function: Function | None = None
+    kept_gil: bool = False
 
 
 @dataclass(frozen=True, slots=True)

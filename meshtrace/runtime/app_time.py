@@ -12,8 +12,11 @@ from meshtrace.calls.way import delayed_from_ns
 from meshtrace.performance.critical_path import active_intervals
 from meshtrace.performance.intervals import merged, overlap_ns, without
 from meshtrace.records.timeline import Blocked, Function, FunctionTime, Interval, Profile, Span
-from meshtrace.runtime.watcher import SHORTEST_BLOCK_NS, Slice
+from meshtrace.runtime.ticks import SHORTEST_BLOCK_NS
+from meshtrace.runtime.watcher import Slice
 from meshtrace.tracing import context
+from meshtrace.tracing.calls import WireCall
+from meshtrace.tracing.http_calls import ServiceCall
 from meshtrace.tracing.loops import Holder
 from meshtrace.tracing.spans import LiveSpan
 from meshtrace.units import NS_PER_S
@@ -25,7 +28,7 @@ _FEWEST_TURNS = 4
 class _Hold(NamedTuple):
     interval: Interval
     block: Interval  # The loop ran its other tasks only at the end of this.
-    function: Function | None
+    holder: tuple[Function | None, bool]  # And whether it kept the GIL.
 
 
 def profile(slices: Sequence[Slice], others: Sequence[Interval]) -> Profile | None:
@@ -82,12 +85,12 @@ def with_blocks(spans: list[Span], lives: dict[int, LiveSpan]) -> list[Span]:
     for index, found in holds.items():
         below = merged(one for child in children[index] for one in active_intervals(child))
         own = without(active_intervals(spans[index]), below)
-        lost_ns: Counter[Function | None] = Counter()
+        lost_ns: Counter[tuple[Function | None, bool]] = Counter()
         for hold in found:
-            lost_ns[hold.function] += overlap_ns([hold.interval], own) * costly[hold.block]
+            lost_ns[hold.holder] += overlap_ns([hold.interval], own) * costly[hold.block]
         if lost_ns.total():
             share = lost_ns.total() / sum(end_ns - start_ns for start_ns, end_ns in own)
-            changed[index] = replace(spans[index], blocked=Blocked(share, lost_ns.most_common(1)[0][0]))
+            changed[index] = replace(spans[index], blocked=Blocked(share, *lost_ns.most_common(1)[0][0]))
     return changed
 
 
@@ -109,11 +112,18 @@ def _holds(live: LiveSpan) -> Iterator[_Hold]:
             ends_ns = [*(holder.start_ns for holder in holders[1:]), block[1]]
             for holder, end_ns in zip(holders, ends_ns, strict=True):
                 if not _is_own(holder, live):
-                    yield _Hold((holder.start_ns, max(end_ns, holder.start_ns)), block, holder.function)
+                    interval = holder.start_ns, max(end_ns, holder.start_ns)
+                    yield _Hold(interval, block, (holder.function, holder.kept_gil))
 
 
 def _is_own(holder: Holder, live: LiveSpan) -> bool:
     """A span's own work does not block it, in whichever task that runs. An HTTP call has only one task."""
+    if holder.unseen:
+        # An HTTP call runs none of the app's code. A tool may have handed its work to that other thread.
+        is_held_up = isinstance(live, WireCall | ServiceCall) or (
+            holder.unseen == "on_the_loop" and live.phase == "tool"
+        )
+        return not is_held_up
     if holder.task is not None and holder.task is live.task:  # A task has one weak reference.
         return True
     return context.descends(holder.span, live)

@@ -59,8 +59,10 @@ class Services:
         self._baselines = BaselineStore(
             cache.with_name(cache.name.replace("calibration", "baselines")), providers.service
         )
+        self._watcher = Watcher(recorder)
         self._worker = Worker(
             recorder,
+            self._watcher,
             discovery,
             self._baselines,
             metrics,
@@ -71,7 +73,6 @@ class Services:
         _import_for_the_threads(settings)
         discovery.start()
         self._worker.thread.start()
-        self._watcher = Watcher(recorder)
         if not greenlets.are_in_use():  # A greenlet runs only while the code that it would watch does not.
             self._watcher.thread.start()
         self._parent_listener = _listen_to_the_parent(recorder)

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import gc
 import sys
 import threading
 from dataclasses import dataclass
-from time import monotonic_ns, process_time_ns
-from typing import Any, NamedTuple
+from time import monotonic_ns
+from typing import Any
 from weakref import ref
 
 from meshtrace import faults
 from meshtrace.records.timeline import APP_PHASES, Function
 from meshtrace.runtime import stacks
+from meshtrace.runtime.ticks import SHORTEST_BLOCK_NS, TICK_NS, Tick, Ticker
 from meshtrace.tracing import context, loops
 from meshtrace.tracing.loops import Beat, Holder, LoopLog
 from meshtrace.tracing.recorder import Recorder
 from meshtrace.tracing.spans import LiveSpan
 from meshtrace.units import NS_PER_S
 
-TICK_NS = NS_PER_S // 20
 LONG_IN_APP_CODE_NS = NS_PER_S // 5  # No stack is sampled for a request that has spent less there.
-SHORTEST_BLOCK_NS = 9 * TICK_NS // 5  # Two ticks, as asyncio's own limit for a slow callback is.
 _SAMPLES_PER_DOUBLING = 4  # Samples thin out as a span goes on, so an hour takes about fifty.
 _MOST_SLICES = 256
 _MOST_HOLDERS = 64
+_CATCH_UP_POLLS = 10
 # Threads take the GIL in turn, so one that wants it gets some. One that polls or sleeps uses far less.
 _LEAST_SHARE_OF_A_CONTENDER = 0.02
 
@@ -45,18 +44,11 @@ class Slice:
     was_running: bool = False  # When its stack was sampled.
 
 
-class _Tick(NamedTuple):
-    at_ns: int
-    length_ns: int
-    process_ns: int
-    gc_ns: int
-    gil_was_held: bool
-
-
 class Watcher:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._stopped = threading.Event()
+        self._seen_until_ns: int | None = None  # None while it rests.
         self._cpu_ns: dict[int, int | None] = {}  # Of each watched thread, at the last tick.
         self._native_ids: dict[int | None, int | None] = {}
         self.thread = threading.Thread(target=self._run, name="meshtrace-watcher", daemon=True)
@@ -64,21 +56,33 @@ class Watcher:
     def stop(self) -> None:
         self._stopped.set()
 
-    def _run(self) -> None:
-        while True:
-            self._recorder.wait_until_stirred()
-            began_ns, process_ns, collections = monotonic_ns(), process_time_ns(), _full_collections()
-            if self._stopped.wait(TICK_NS / NS_PER_S):
+    def let_catch_up(self) -> None:
+        """For the worker, which may get the GIL after a long hold before this thread has noted the hold."""
+        for _ in range(_CATCH_UP_POLLS):
+            seen_until_ns = self._seen_until_ns
+            if seen_until_ns is None or monotonic_ns() - seen_until_ns < TICK_NS + SHORTEST_BLOCK_NS:
                 return
-            now_ns = monotonic_ns()
-            late_ns = now_ns - began_ns - TICK_NS
-            # A collection holds the GIL from its start to its end, so it keeps this thread waiting too.
-            gc_ns = late_ns if _full_collections() > collections else 0
-            held = late_ns > sys.getswitchinterval() * NS_PER_S / 2
-            self._look(_Tick(now_ns, now_ns - began_ns, process_time_ns() - process_ns, gc_ns, held))
+            self._stopped.wait(TICK_NS / _CATCH_UP_POLLS / NS_PER_S)
+
+    def _run(self) -> None:
+        ticker = self._begin()
+        while True:
+            if self._recorder.is_dozing:
+                self._seen_until_ns = None
+                self._recorder.wait_until_stirred()
+                ticker = self._begin()
+            if (tick := ticker.wait()) is None:
+                return
+            self._look(tick)
+            self._seen_until_ns = tick.at_ns
+
+    def _begin(self) -> Ticker:
+        self._seen_until_ns = monotonic_ns()
+        self._cpu_ns = {ident: stacks.cpu_ns(log.native_id) for ident, log in loops.by_thread.copy().items()}
+        return Ticker(self._stopped)
 
     @faults.guarded
-    def _look(self, tick: _Tick) -> None:
+    def _look(self, tick: Tick) -> None:
         earlier, self._cpu_ns = self._cpu_ns, {}
         self._native_ids.clear()
         running: dict[int, LiveSpan | None] = {}
@@ -88,10 +92,12 @@ class Watcher:
                 context.by_thread.pop(thread_id, None)
         for thread_id, log in loops.by_thread.copy().items():
             loop = log.loop()
+            earlier.setdefault(thread_id, log.first_cpu_ns)
+            used_ns = self._used_ns(thread_id, earlier)
             if loop is None or not loop.is_running():
-                _forget(thread_id, log, tick)
-            elif self._recorder.open_requests:
-                running[thread_id] = _probe(thread_id, loop, log, tick, self._used_ns(thread_id, earlier))
+                _forget(thread_id, log, tick, used_ns)
+            elif self._recorder.open_requests or tick.gil_was_kept:
+                running[thread_id] = _probe(thread_id, loop, log, tick, used_ns)
 
         busiest: dict[int, tuple[LiveSpan, int, int | None]] = {}
         for thread_id, span in running.items():
@@ -116,10 +122,6 @@ class Watcher:
         return None if before_ns is None or now_ns is None else max(now_ns - before_ns, 0)
 
 
-def _full_collections() -> int:
-    return int(gc.get_stats()[-1]["collections"])
-
-
 def _innermost(span: LiveSpan | None) -> LiveSpan | None:
     while span is not None and span.end_ns:
         span = span.parent
@@ -130,7 +132,7 @@ def _awaits_a_call(span: LiveSpan) -> bool:
     return any(getattr(call, "asked_ns", 0) for call in span.request.open_calls.copy().values())
 
 
-def _tally(span: LiveSpan, thread_id: int, used_ns: int | None, tick: _Tick) -> None:
+def _tally(span: LiveSpan, thread_id: int, used_ns: int | None, tick: Tick) -> None:
     request, length_ns = span.request, tick.length_ns
     request.in_app_code_ns += length_ns
     slices = span.slices = span.slices or []
@@ -153,28 +155,52 @@ def _tally(span: LiveSpan, thread_id: int, used_ns: int | None, tick: _Tick) -> 
         latest.was_running = 4 * (idle_ns - gil_ns) < 3 * length_ns
 
 
-def _probe(thread_id: int, loop: Any, log: LoopLog, tick: _Tick, used_ns: int | None) -> LiveSpan | None:
+def _probe(thread_id: int, loop: Any, log: LoopLog, tick: Tick, used_ns: int | None) -> LiveSpan | None:
     """Gives the span whose task has the loop at this moment."""
     task = sys.modules["asyncio"].current_task(loop)
     span = task and _innermost(stacks.span_of(task))
     if task is not None:
         log.turns.append((tick.at_ns, id(span.request) if span else 0))
+    is_busy = _took_the_tick(tick, used_ns)
+    # One long call that kept the GIL kept this thread from posting, too.
+    is_caught = task is not None and is_busy and tick.gil_was_kept is not False
+    if not is_caught:
+        _note_unseen_holder(log, tick, is_busy)
     beat = log.beat
     if beat is None or beat.answered_ns:
-        # One long call that kept the GIL kept this thread from posting, too.
-        hogged = task is not None and 2 * (tick.process_ns if used_ns is None else used_ns) > tick.length_ns
-        beat = log.beat = Beat(tick.at_ns - (tick.length_ns - TICK_NS if hogged else 0))
+        beat = log.beat = Beat(_kept_from_ns(log, tick) if is_caught else tick.at_ns)
         is_blocked = _note_holder(thread_id, log, beat, tick, task, span)
         with contextlib.suppress(RuntimeError):  # It has just been closed.
             loop.call_soon_threadsafe(beat.answer, context=contextvars.Context())
     else:
         is_blocked = _note_holder(thread_id, log, beat, tick, task, span)
+    if is_caught and tick.gil_was_kept and beat.holders:
+        beat.holders[-1].kept_gil = True
     # A task that is seen in passing has had the loop for only a part of the tick.
     return span if is_blocked or 2 * (used_ns or 0) > tick.length_ns else None
 
 
+def _took_the_tick(tick: Tick, used_ns: int | None) -> bool:
+    if tick.gil_was_kept and used_ns is not None:  # On a busy machine, it may have had little of a core.
+        return 2 * used_ns > tick.process_ns
+    return 2 * (tick.process_ns if used_ns is None else used_ns) > tick.length_ns
+
+
+def _kept_from_ns(log: LoopLog, tick: Tick) -> int:
+    """A block never reaches back into the one before it."""
+    due_ns = tick.at_ns - tick.late_ns
+    return max(due_ns, log.blocks[-1].answered_ns or tick.at_ns) if log.blocks else due_ns
+
+
+def _note_unseen_holder(log: LoopLog, tick: Tick, is_on_the_loop: bool) -> None:
+    """Another thread kept the GIL, or a task did and had moved on before this thread's turn came."""
+    if tick.gil_was_kept and tick.at_ns - (start_ns := _kept_from_ns(log, tick)) >= SHORTEST_BLOCK_NS:
+        holder = Holder(start_ns, kept_gil=True, unseen="on_the_loop" if is_on_the_loop else "elsewhere")
+        log.blocks.append(Beat(start_ns, tick.at_ns, [holder]))
+
+
 def _note_holder(
-    thread_id: int, log: LoopLog, beat: Beat, tick: _Tick, task: Any, span: LiveSpan | None
+    thread_id: int, log: LoopLog, beat: Beat, tick: Tick, task: Any, span: LiveSpan | None
 ) -> bool:
     """Gives whether the loop is blocked."""
     waited_ns, holders = tick.at_ns - beat.posted_ns, beat.holders
@@ -194,8 +220,9 @@ def _note_holder(
     return True
 
 
-def _forget(thread_id: int, log: LoopLog, tick: _Tick) -> None:
-    """A loop that has stopped is not blocked."""
+def _forget(thread_id: int, log: LoopLog, tick: Tick, used_ns: int | None) -> None:
+    """A loop that has stopped is not blocked, though it may have been until just now."""
+    _note_unseen_holder(log, tick, _took_the_tick(tick, used_ns))
     if log.beat and not log.beat.answered_ns:
         log.beat.answered_ns = max(tick.at_ns - tick.length_ns, log.beat.posted_ns)
     if loops.by_thread.get(thread_id) is log:

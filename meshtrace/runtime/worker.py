@@ -26,6 +26,7 @@ from meshtrace.runtime.baseline_store import BaselineStore
 from meshtrace.runtime.call_analyser import CallAnalyser
 from meshtrace.runtime.request_history import RequestHistory
 from meshtrace.runtime.timeline_builder import build
+from meshtrace.runtime.watcher import Watcher
 from meshtrace.tracing import context
 from meshtrace.tracing.calls import WireCall
 from meshtrace.tracing.recorder import Recorder
@@ -42,6 +43,7 @@ class Worker:
     def __init__(
         self,
         recorder: Recorder,
+        watcher: Watcher,
         discovery: Discovery,
         baselines: BaselineStore,
         metrics: Metrics,
@@ -51,6 +53,7 @@ class Worker:
     ) -> None:
         """`others_cpu_s` is the time of the threads to which it hands its work."""
         self._recorder = recorder
+        self._watcher = watcher
         self._backlog = recorder.backlog
         self._discovery = discovery
         self._baselines = baselines
@@ -151,6 +154,7 @@ class Worker:
     def _process(
         self, requests: list[LiveRequest], calls: list[WireCall], detail: Detail, urgent: bool
     ) -> None:
+        self._watcher.let_catch_up()
         self._gather_readings(requests, calls, urgent)
         reports = [report for request in requests if (report := self._report(request, detail))]
         self._calls.analyse(calls, detail)

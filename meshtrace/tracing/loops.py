@@ -7,8 +7,8 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
-from time import monotonic_ns
-from typing import Any
+from time import monotonic_ns, thread_time_ns
+from typing import Any, Literal
 
 from meshtrace import faults
 from meshtrace.records.timeline import Function
@@ -24,9 +24,11 @@ class Holder:
     """What had the loop, from this time until the next holder's."""
 
     start_ns: int
-    task: TaskRef | None
-    span: Any  # The task's innermost span, if it has one.
-    function: Function | None
+    task: TaskRef | None = None
+    span: Any = None  # The task's innermost span, if it has one.
+    function: Function | None = None
+    kept_gil: bool = False
+    unseen: Literal["on_the_loop", "elsewhere"] | None = None  # Where it ran, if no more is known.
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Beat:
 class LoopLog:
     def __init__(self, loop: Any) -> None:
         self.loop = weakref.ref(loop)
+        self.native_id = threading.get_native_id()
+        self.first_cpu_ns = thread_time_ns()
         self.beat: Beat | None = None
         self.blocks: deque[Beat] = deque(maxlen=_REMEMBERED_BLOCKS)
         # Each time that a task was seen running, and the id of its request.

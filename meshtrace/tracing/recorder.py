@@ -236,8 +236,11 @@ class Recorder:
         elif not self._stirred.is_set():
             self._stirred.set()
 
+    @property
+    def is_dozing(self) -> bool:
+        return not self._stirred.is_set()
+
     def wait_until_stirred(self) -> None:
-        """For the watcher: returns at once, unless the worker is dozing."""
         self._stirred.wait()
 
     def oldest_unassessed(self) -> list[LiveRequest]:

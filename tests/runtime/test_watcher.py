@@ -169,13 +169,58 @@ def test_a_block_that_a_request_did_not_wait_for_costs_it_nothing(traced):
     assert not part(named(traced.all(), "victim"), "event_loop_blocked")["seconds"]
 
 
-@linux
-def test_one_long_call_that_keeps_the_gil_is_a_block_too(traced):
-    def total():
-        return sum(range(80_000_000))
+def total():
+    return sum(range(80_000_000))
 
+
+@linux
+def test_one_long_call_that_keeps_the_gil_is_a_block_that_no_thread_would_cure(traced):
     asyncio.run(beside_a_block(short_tool, block=total))
-    assert named(traced.all(), "victim")["diagnosis"]["detail"].startswith("total (")
+    entries = traced.all()
+    diagnosis = named(entries, "victim")["diagnosis"]
+    assert diagnosis["cause"] == "event_loop_blocked"
+    assert diagnosis["detail"].startswith(("total (", "code that kept the GIL"))  # By who gets the GIL next.
+    assert "in another process" in diagnosis["actions"][0]["text"]
+    assert not part(named(entries, "culprit"), "event_loop_blocked")["seconds"]
+
+
+@linux
+def test_a_task_that_kept_the_gil_and_moved_on_unseen_is_a_block_without_a_name(traced, monkeypatch):
+    monkeypatch.setattr(asyncio, "current_task", _hidden_from_other_threads(asyncio.current_task))
+    asyncio.run(beside_a_block(short_tool, block=total))
+    diagnosis = named(traced.all(), "victim")["diagnosis"]
+    assert diagnosis["cause"] == "event_loop_blocked"
+    assert diagnosis["detail"].startswith("code that kept the GIL")
+
+
+def _hidden_from_other_threads(current_task):
+    return lambda loop=None: (
+        current_task(loop) if threading.current_thread() is threading.main_thread() else None
+    )
+
+
+@linux
+def test_a_tool_whose_own_thread_keeps_the_gil_is_a_slow_tool(traced):
+    @meshtrace.request()
+    @meshtrace.tool
+    async def add_up():
+        await asyncio.to_thread(total)
+
+    asyncio.run(add_up())
+    entry = traced.one()
+    assert verdict(entry)[2] == "slow_tool" and not part(entry, "event_loop_blocked")["seconds"]
+
+
+def test_a_busy_loop_whose_tasks_yield_is_not_blocked(traced):
+    @meshtrace.request("victim")
+    @meshtrace.tool
+    async def spin():
+        until = time.thread_time() + 0.6
+        while time.thread_time() < until:
+            await asyncio.sleep(0)
+
+    asyncio.run(spin())
+    assert not part(traced.one(), "event_loop_blocked")["seconds"]
 
 
 def test_a_loop_that_is_not_running_is_not_blocked(traced):

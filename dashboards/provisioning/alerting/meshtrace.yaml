@@ -142,7 +142,7 @@ groups:
   - annotations:
       dashboard_url: http://127.0.0.1:3000/d/meshtrace-slow?var-service={{ .Labels.service_name | urlquery }}
       description: Over 30% of the last 10 minutes' requests had this verdict. Each spent {{ printf "%.1f" .Values.A.Value }} s in {{ .Labels.phase }}.
-      lever: Run that function in a thread or a process, or use an async client in it.
+      lever: Run that function in a thread, or use an async client in it. One that keeps the GIL needs a process.
       runbook_url: http://127.0.0.1:9090/user/runbook.html#meshtraceeventloopblocked
       summary: '{{ .Labels.service_name }}, {{ .Labels.agent }}: {{ .Labels.phase }} is slow: another task holds the event loop{{ with .Labels.subject }} ({{ . }}){{ end }}'
       traces_url: http://127.0.0.1:16686/search?service={{ .Labels.service_name | urlquery }}&tags=%7B%22meshtrace.bottleneck.cause%22%3A%22event_loop_blocked%22%7D

@@ -90,10 +90,11 @@ class EventLoopBlocked(Rule):
     cause = Cause(
         "event_loop_blocked",
         "another task holds the event loop",
-        "A callback that was posted to the loop waited 0.1 s or more, another task was running, and this "
-        "request went on as soon as the loop was free. Where the engine gives timings, its work during the "
-        "block is taken off. For a tool or a service, the seconds are an upper bound.",
-        "Run that function in a thread or a process, or use an async client in it.",
+        "For 0.1 s or more, a callback that was posted to the loop waited for another task, or one call kept "
+        "the GIL. This request went on as soon as the loop was free. Where the engine gives timings, its "
+        "work during the block is taken off. For a tool or a service, the seconds are an upper bound.",
+        "Run that function in a thread, or use an async client in it. One that keeps the GIL needs a "
+        "process.",
         "#ae3ec9",
         "real engines",
         Alert("EventLoopBlocked", "The trace names the function that held the loop, with its file and line."),
@@ -119,7 +120,11 @@ class EventLoopBlocked(Rule):
         )
 
     def propose(self, claims: Claims) -> Iterator[Proposal]:
-        text = f"Take {_holder(claims)} off the event loop, with asyncio.to_thread or an async client"
+        blocked = claims.main.span.blocked
+        if blocked and blocked.kept_gil:
+            text = f"Run {_holder(claims)} in another process, since a thread would keep the GIL too"
+        else:
+            text = f"Take {_holder(claims)} off the event loop, with asyncio.to_thread or an async client"
         removal = claims.removal("unblock_loop", text)
         # What a span waited for may have taken much of the block itself, unless the engine timed it.
         savings = {
@@ -134,7 +139,9 @@ class EventLoopBlocked(Rule):
 
 def _holder(claims: Claims) -> str:
     blocked = claims.main.span.blocked
-    return str((blocked and blocked.function) or "another task")
+    if blocked and blocked.function:
+        return str(blocked.function)
+    return "code that kept the GIL" if blocked and blocked.kept_gil else "another task"
 
 
 RULES = (AppCode(), EventLoopBlocked())
