@@ -24,6 +24,7 @@ Phase = Literal[
 Outcome = Literal["accepted", "rejected", "error", "timeout", "cancelled"]
 SpanKind = Literal["request", "marker", "tool", "model_call", "stage", "download", "dependency"]
 Split = Literal["engine", "arrival", "estimated", "markers", "none"]
+GilKeeper = Literal["call", "call_or_collection"]  # A full garbage collection keeps the GIL too.
 Interval = tuple[int, int]
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
@@ -144,7 +145,7 @@ class Blocked:
 
     share: float  # Of the span's own time.
     function: Function | None = None
-    kept_gil: bool = False
+    gil_kept_by: GilKeeper | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from meshtrace.calls.way import delayed_from_ns
 from meshtrace.performance.critical_path import active_intervals
 from meshtrace.performance.intervals import merged, overlap_ns, without
-from meshtrace.records.timeline import Blocked, Function, FunctionTime, Interval, Profile, Span
+from meshtrace.records.timeline import Blocked, Function, FunctionTime, GilKeeper, Interval, Profile, Span
 from meshtrace.runtime.ticks import SHORTEST_BLOCK_NS
 from meshtrace.runtime.watcher import Slice
 from meshtrace.tracing import context
@@ -28,7 +28,7 @@ _FEWEST_TURNS = 4
 class _Hold(NamedTuple):
     interval: Interval
     block: Interval  # The loop ran its other tasks only at the end of this.
-    holder: tuple[Function | None, bool]  # And whether it kept the GIL.
+    holder: tuple[Function | None, GilKeeper | None]
 
 
 def profile(slices: Sequence[Slice], others: Sequence[Interval]) -> Profile | None:
@@ -85,7 +85,7 @@ def with_blocks(spans: list[Span], lives: dict[int, LiveSpan]) -> list[Span]:
     for index, found in holds.items():
         below = merged(one for child in children[index] for one in active_intervals(child))
         own = without(active_intervals(spans[index]), below)
-        lost_ns: Counter[tuple[Function | None, bool]] = Counter()
+        lost_ns: Counter[tuple[Function | None, GilKeeper | None]] = Counter()
         for hold in found:
             lost_ns[hold.holder] += overlap_ns([hold.interval], own) * costly[hold.block]
         if lost_ns.total():
@@ -113,7 +113,7 @@ def _holds(live: LiveSpan) -> Iterator[_Hold]:
             for holder, end_ns in zip(holders, ends_ns, strict=True):
                 if not _is_own(holder, live):
                     interval = holder.start_ns, max(end_ns, holder.start_ns)
-                    yield _Hold(interval, block, (holder.function, holder.kept_gil))
+                    yield _Hold(interval, block, (holder.function, holder.gil_kept_by))
 
 
 def _is_own(holder: Holder, live: LiveSpan) -> bool:

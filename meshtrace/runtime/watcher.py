@@ -12,7 +12,7 @@ from typing import Any
 from weakref import ref
 
 from meshtrace import faults
-from meshtrace.records.timeline import APP_PHASES, Function
+from meshtrace.records.timeline import APP_PHASES, Function, GilKeeper
 from meshtrace.runtime import stacks
 from meshtrace.runtime.ticks import SHORTEST_BLOCK_NS, TICK_NS, Tick, Ticker
 from meshtrace.tracing import context, loops
@@ -175,7 +175,7 @@ def _probe(thread_id: int, loop: Any, log: LoopLog, tick: Tick, used_ns: int | N
     else:
         is_blocked = _note_holder(thread_id, log, beat, tick, task, span)
     if is_caught and tick.gil_was_kept and beat.holders:
-        beat.holders[-1].kept_gil = True
+        beat.holders[-1].gil_kept_by = _keeper(tick)
     # A task that is seen in passing has had the loop for only a part of the tick.
     return span if is_blocked or 2 * (used_ns or 0) > tick.length_ns else None
 
@@ -184,6 +184,10 @@ def _took_the_tick(tick: Tick, used_ns: int | None) -> bool:
     if tick.gil_was_kept and used_ns is not None:  # On a busy machine, it may have had little of a core.
         return 2 * used_ns > tick.process_ns
     return 2 * (tick.process_ns if used_ns is None else used_ns) > tick.length_ns
+
+
+def _keeper(tick: Tick) -> GilKeeper:
+    return "call_or_collection" if tick.gc_ns else "call"
 
 
 def _kept_from_ns(log: LoopLog, tick: Tick) -> int:
@@ -195,7 +199,9 @@ def _kept_from_ns(log: LoopLog, tick: Tick) -> int:
 def _note_unseen_holder(log: LoopLog, tick: Tick, is_on_the_loop: bool) -> None:
     """Another thread kept the GIL, or a task did and had moved on before this thread's turn came."""
     if tick.gil_was_kept and tick.at_ns - (start_ns := _kept_from_ns(log, tick)) >= SHORTEST_BLOCK_NS:
-        holder = Holder(start_ns, kept_gil=True, unseen="on_the_loop" if is_on_the_loop else "elsewhere")
+        holder = Holder(
+            start_ns, gil_kept_by=_keeper(tick), unseen="on_the_loop" if is_on_the_loop else "elsewhere"
+        )
         log.blocks.append(Beat(start_ns, tick.at_ns, [holder]))
 
 

@@ -11,7 +11,7 @@ from time import monotonic_ns, thread_time_ns
 from typing import Any, Literal
 
 from meshtrace import faults
-from meshtrace.records.timeline import Function
+from meshtrace.records.timeline import Function, GilKeeper
 
 _REMEMBERED_BLOCKS = 256
 _REMEMBERED_TURNS = 4096
@@ -27,7 +27,7 @@ class Holder:
     task: TaskRef | None = None
     span: Any = None  # The task's innermost span, if it has one.
     function: Function | None = None
-    kept_gil: bool = False
+    gil_kept_by: GilKeeper | None = None
     unseen: Literal["on_the_loop", "elsewhere"] | None = None  # Where it ran, if no more is known.
 
 

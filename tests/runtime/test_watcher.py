@@ -185,6 +185,20 @@ def test_one_long_call_that_keeps_the_gil_is_a_block_that_no_thread_would_cure(t
 
 
 @linux
+def test_a_block_with_a_full_collection_in_it_is_not_laid_on_the_function_alone(traced):
+    heap = [[] for _ in range(3_000_000)]
+
+    def collect():
+        list(map(gc.collect, [2] * 6))  # No bytecode runs between these, so the GIL is not let go.
+
+    asyncio.run(beside_a_block(short_tool, block=collect))
+    del heap
+    diagnosis = named(traced.all(), "victim")["diagnosis"]
+    assert "or a garbage collection" in diagnosis["detail"]
+    assert diagnosis["actions"][0]["text"].startswith("Call gc.freeze()")
+
+
+@linux
 def test_a_task_that_kept_the_gil_and_moved_on_unseen_is_a_block_without_a_name(traced, monkeypatch):
     monkeypatch.setattr(asyncio, "current_task", _hidden_from_other_threads(asyncio.current_task))
     asyncio.run(beside_a_block(short_tool, block=total))

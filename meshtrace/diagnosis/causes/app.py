@@ -9,7 +9,7 @@ from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Proposal, Ru
 from meshtrace.diagnosis.stretch import Stretch
 from meshtrace.performance.estimate import Estimate
 from meshtrace.performance.shares import clamp
-from meshtrace.records.timeline import APP_PHASES, PHASES, FunctionTime, Profile
+from meshtrace.records.timeline import APP_PHASES, PHASES, FunctionTime, GilKeeper, Profile
 from meshtrace.records.verdict import Evidence
 from meshtrace.units import NS_PER_S
 
@@ -114,14 +114,22 @@ class EventLoopBlocked(Rule):
         return function.name if function else ""
 
     def explain(self, claims: Claims) -> Finding:
+        holder = _holder(claims)
+        if _gil_keeper(claims) == "call_or_collection":
+            holder += ", or a garbage collection inside it,"
         return Finding(
-            f"{_holder(claims)} held the event loop for {units.seconds(claims.seconds)} of this time",
+            f"{holder} held the event loop for {units.seconds(claims.seconds)} of this time",
             [Evidence("blocked_time", claims.seconds, "s", "measured")],
         )
 
     def propose(self, claims: Claims) -> Iterator[Proposal]:
-        blocked = claims.main.span.blocked
-        if blocked and blocked.kept_gil:
+        keeper = _gil_keeper(claims)
+        if keeper == "call_or_collection":
+            text = (
+                "Call gc.freeze() after start-up. If the blocks remain, "
+                f"run {_holder(claims)} in another process"
+            )
+        elif keeper:
             text = f"Run {_holder(claims)} in another process, since a thread would keep the GIL too"
         else:
             text = f"Take {_holder(claims)} off the event loop, with asyncio.to_thread or an async client"
@@ -141,7 +149,11 @@ def _holder(claims: Claims) -> str:
     blocked = claims.main.span.blocked
     if blocked and blocked.function:
         return str(blocked.function)
-    return "code that kept the GIL" if blocked and blocked.kept_gil else "another task"
+    return "code that kept the GIL" if _gil_keeper(claims) else "another task"
+
+
+def _gil_keeper(claims: Claims) -> GilKeeper | None:
+    return blocked.gil_kept_by if (blocked := claims.main.span.blocked) else None
 
 
 RULES = (AppCode(), EventLoopBlocked())
