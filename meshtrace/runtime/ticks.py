@@ -58,7 +58,7 @@ class Ticker:
             length_ns,
             late_ns,
             now.process_ns - last.process_ns,
-            # A collection holds the GIL from its start to its end, so it keeps this thread waiting too.
+            # A collection holds the GIL, its finalizers apart, so it keeps this thread waiting too.
             gc_ns=late_ns if now.full_collections > last.full_collections else 0,
             gil_was_held=overslept_ns > sys.getswitchinterval() * NS_PER_S / 2,
             gil_was_kept=late_ns >= SHORTEST_BLOCK_NS and was_kept(late_ns, now.wakeups - last.wakeups),

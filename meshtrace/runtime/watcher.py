@@ -167,15 +167,17 @@ def _probe(thread_id: int, loop: Any, log: LoopLog, tick: Tick, used_ns: int | N
     if not is_caught:
         _note_unseen_holder(log, tick, is_busy)
     beat = log.beat
+    if beat and tick.gc_ns:
+        _suspect_the_collection(beat)
+    kept_by = _keeper(tick) if is_caught and tick.gil_was_kept else None
+    holder = Holder(tick.at_ns - (tick.late_ns if kept_by else 0), task and ref(task), span, None, kept_by)
     if beat is None or beat.answered_ns:
         beat = log.beat = Beat(_kept_from_ns(log, tick) if is_caught else tick.at_ns)
-        is_blocked = _note_holder(thread_id, log, beat, tick, task, span)
+        is_blocked = _note_holder(thread_id, log, beat, tick, holder)
         with contextlib.suppress(RuntimeError):  # It has just been closed.
             loop.call_soon_threadsafe(beat.answer, context=contextvars.Context())
     else:
-        is_blocked = _note_holder(thread_id, log, beat, tick, task, span)
-    if is_caught and tick.gil_was_kept and beat.holders:
-        beat.holders[-1].gil_kept_by = _keeper(tick)
+        is_blocked = _note_holder(thread_id, log, beat, tick, holder)
     # A task that is seen in passing has had the loop for only a part of the tick.
     return span if is_blocked or 2 * (used_ns or 0) > tick.length_ns else None
 
@@ -188,6 +190,13 @@ def _took_the_tick(tick: Tick, used_ns: int | None) -> bool:
 
 def _keeper(tick: Tick) -> GilKeeper:
     return "call_or_collection" if tick.gc_ns else "call"
+
+
+def _suspect_the_collection(beat: Beat) -> None:
+    """A collection is counted at its end, and a finalizer in it may have let go of the GIL before that."""
+    for holder in beat.holders:
+        if holder.gil_kept_by:
+            holder.gil_kept_by = "call_or_collection"
 
 
 def _kept_from_ns(log: LoopLog, tick: Tick) -> int:
@@ -205,9 +214,7 @@ def _note_unseen_holder(log: LoopLog, tick: Tick, is_on_the_loop: bool) -> None:
         log.blocks.append(Beat(start_ns, tick.at_ns, [holder]))
 
 
-def _note_holder(
-    thread_id: int, log: LoopLog, beat: Beat, tick: Tick, task: Any, span: LiveSpan | None
-) -> bool:
+def _note_holder(thread_id: int, log: LoopLog, beat: Beat, tick: Tick, holder: Holder) -> bool:
     """Gives whether the loop is blocked."""
     waited_ns, holders = tick.at_ns - beat.posted_ns, beat.holders
     if waited_ns < SHORTEST_BLOCK_NS:
@@ -215,12 +222,15 @@ def _note_holder(
     if holders:
         last = holders[-1]
         is_due = (tick.at_ns - last.start_ns) * _SAMPLES_PER_DOUBLING >= waited_ns
-        if len(holders) >= _MOST_HOLDERS or not (is_due or (last.task and last.task()) is not task):
+        is_another = last.task is not holder.task or (holder.gil_kept_by and not last.gil_kept_by)
+        if len(holders) >= _MOST_HOLDERS or not (is_due or is_another):
             return True
-    function = stacks.function_on(thread_id)
-    if task is None and function is None:  # The loop's thread has not been given a core yet.
+    holder.function = stacks.function_on(thread_id)
+    if holder.task is None and holder.function is None:  # The loop's thread has not been given a core yet.
         return bool(holders)
-    holders.append(Holder(tick.at_ns if holders else beat.posted_ns, task and ref(task), span, function))
+    if not holders:
+        holder.start_ns = beat.posted_ns
+    holders.append(holder)
     if len(holders) == 1:
         log.blocks.append(beat)
     return True

@@ -1,10 +1,11 @@
-"""These take real time, since the watcher reads real threads. None depends on how much."""
+"""Most of these take real time, since the watcher reads real threads. None depends on how much."""
 
 import asyncio
 import gc
 import sys
 import threading
 import time
+from unittest.mock import Mock
 
 import aiohttp
 import httpx
@@ -13,7 +14,9 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 import meshtrace
-from meshtrace.runtime import stacks
+from meshtrace.runtime import stacks, watcher
+from meshtrace.runtime.ticks import SHORTEST_BLOCK_NS, TICK_NS, Tick
+from meshtrace.tracing.loops import LoopLog
 from tests.support.canned_engine import MESSAGES, Answer, recorded
 from tests.support.traced import verdict
 
@@ -196,6 +199,31 @@ def test_a_block_with_a_full_collection_in_it_is_not_laid_on_the_function_alone(
     diagnosis = named(traced.all(), "victim")["diagnosis"]
     assert "or a garbage collection" in diagnosis["detail"]
     assert diagnosis["actions"][0]["text"].startswith("Call gc.freeze()")
+
+
+def watched(ticks, monkeypatch):
+    """Gives the holders of one block, as (start in ms, keeper). A tick is (ms late, whether it collected)."""
+    monkeypatch.setattr(asyncio, "current_task", lambda loop: task)
+    monkeypatch.setattr(stacks, "span_of", lambda task: None)
+    task, loop, at_ns = Mock(), Mock(), 0
+    log = LoopLog(loop)
+    for late_ms, collected in ticks:
+        late_ns = late_ms * 1_000_000
+        length_ns, is_kept = TICK_NS + late_ns, late_ns >= SHORTEST_BLOCK_NS
+        at_ns += length_ns
+        tick = Tick(at_ns, length_ns, late_ns, length_ns, late_ns * collected, is_kept, is_kept)
+        watcher._probe(threading.get_ident(), loop, log, tick, length_ns)
+    (block,) = log.blocks
+    return [(holder.start_ns // 1_000_000, holder.gil_kept_by) for holder in block.holders]
+
+
+def test_a_hold_in_the_middle_of_a_block_is_not_laid_on_the_function_before_it(monkeypatch):
+    assert watched([(0, False)] * 3 + [(1000, False)], monkeypatch) == [(50, None), (200, "call")]
+
+
+@pytest.mark.parametrize("rest_ms", [1, 400])
+def test_a_collection_that_lets_go_of_the_gil_in_a_finalizer_is_still_named(monkeypatch, rest_ms):
+    assert watched([(500, False), (rest_ms, True)], monkeypatch)[0] == (50, "call_or_collection")
 
 
 @linux
