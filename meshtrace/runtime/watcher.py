@@ -94,6 +94,8 @@ class Watcher:
             loop = log.loop()
             earlier.setdefault(thread_id, log.first_cpu_ns)
             used_ns = self._used_ns(thread_id, earlier)
+            if tick.gc_ns and log.beat:
+                _suspect_the_collection(log.beat, tick)
             if loop is None or not loop.is_running():
                 _forget(thread_id, log, tick, used_ns)
             elif self._recorder.open_requests or tick.gil_was_kept:
@@ -167,8 +169,6 @@ def _probe(thread_id: int, loop: Any, log: LoopLog, tick: Tick, used_ns: int | N
     if not is_caught:
         _note_unseen_holder(log, tick, is_busy)
     beat = log.beat
-    if beat and tick.gc_ns:
-        _suspect_the_collection(beat)
     kept_by = _keeper(tick) if is_caught and tick.gil_was_kept else None
     holder = Holder(tick.at_ns - (tick.late_ns if kept_by else 0), task and ref(task), span, None, kept_by)
     if beat is None or beat.answered_ns:
@@ -192,8 +192,10 @@ def _keeper(tick: Tick) -> GilKeeper:
     return "call_or_collection" if tick.gc_ns else "call"
 
 
-def _suspect_the_collection(beat: Beat) -> None:
+def _suspect_the_collection(beat: Beat, tick: Tick) -> None:
     """A collection is counted at its end, and a finalizer in it may have let go of the GIL before that."""
+    if beat.answered_ns and beat.answered_ns < tick.at_ns - tick.length_ns:
+        return
     for holder in beat.holders:
         if holder.gil_kept_by:
             holder.gil_kept_by = "call_or_collection"

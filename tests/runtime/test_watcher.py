@@ -14,9 +14,10 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 import meshtrace
-from meshtrace.runtime import stacks, watcher
+from meshtrace.runtime import stacks
 from meshtrace.runtime.ticks import SHORTEST_BLOCK_NS, TICK_NS, Tick
-from meshtrace.tracing.loops import LoopLog
+from meshtrace.runtime.watcher import Watcher
+from meshtrace.tracing import loops
 from tests.support.canned_engine import MESSAGES, Answer, recorded
 from tests.support.traced import verdict
 
@@ -201,29 +202,54 @@ def test_a_block_with_a_full_collection_in_it_is_not_laid_on_the_function_alone(
     assert diagnosis["actions"][0]["text"].startswith("Call gc.freeze()")
 
 
-def watched(ticks, monkeypatch):
-    """Gives the holders of one block, as (start in ms, keeper). A tick is (ms late, whether it collected)."""
-    monkeypatch.setattr(asyncio, "current_task", lambda loop: task)
-    monkeypatch.setattr(stacks, "span_of", lambda task: None)
-    task, loop, at_ns = Mock(), Mock(), 0
-    log = LoopLog(loop)
-    for late_ms, collected in ticks:
+class ScriptedLoop:
+    """A loop that one task has and never gives back, under a watcher whose ticks are made up."""
+
+    def __init__(self, monkeypatch):
+        self.loop, self.at_ns = Mock(), 0
+        self.log = loops.LoopLog(self.loop)
+        self.watcher = Watcher(Mock(open_requests=1))
+        monkeypatch.setattr(loops, "by_thread", {threading.get_ident(): self.log})
+        monkeypatch.setattr(asyncio, "current_task", lambda loop: self)
+        monkeypatch.setattr(stacks, "span_of", lambda task: None)
+        monkeypatch.setattr(stacks, "cpu_ns", lambda native_id: None)
+
+    def tick(self, late_ms=0, collected=False):
         late_ns = late_ms * 1_000_000
         length_ns, is_kept = TICK_NS + late_ns, late_ns >= SHORTEST_BLOCK_NS
-        at_ns += length_ns
-        tick = Tick(at_ns, length_ns, late_ns, length_ns, late_ns * collected, is_kept, is_kept)
-        watcher._probe(threading.get_ident(), loop, log, tick, length_ns)
-    (block,) = log.blocks
-    return [(holder.start_ns // 1_000_000, holder.gil_kept_by) for holder in block.holders]
+        self.at_ns += length_ns
+        self.watcher._look(
+            Tick(self.at_ns, length_ns, late_ns, length_ns, late_ns * collected, is_kept, is_kept)
+        )
+
+    def holders(self):
+        return [(holder.start_ns // 1_000_000, holder.gil_kept_by) for holder in self.log.blocks[0].holders]
 
 
 def test_a_hold_in_the_middle_of_a_block_is_not_laid_on_the_function_before_it(monkeypatch):
-    assert watched([(0, False)] * 3 + [(1000, False)], monkeypatch) == [(50, None), (200, "call")]
+    scripted = ScriptedLoop(monkeypatch)
+    for late_ms in (0, 0, 0, 1000):
+        scripted.tick(late_ms)
+    assert scripted.holders() == [(50, None), (200, "call")]
 
 
 @pytest.mark.parametrize("rest_ms", [1, 400])
-def test_a_collection_that_lets_go_of_the_gil_in_a_finalizer_is_still_named(monkeypatch, rest_ms):
-    assert watched([(500, False), (rest_ms, True)], monkeypatch)[0] == (50, "call_or_collection")
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_collection_that_lets_go_of_the_gil_before_its_end_is_still_named(monkeypatch, rest_ms, goes_on):
+    scripted = ScriptedLoop(monkeypatch)
+    scripted.tick(500)
+    scripted.loop.is_running.return_value = goes_on
+    scripted.tick(rest_ms, collected=True)
+    assert scripted.holders()[0] == (50, "call_or_collection")
+
+
+def test_a_collection_after_a_block_has_no_part_in_it(monkeypatch):
+    scripted = ScriptedLoop(monkeypatch)
+    scripted.tick(500)
+    scripted.log.beat.answered_ns = scripted.at_ns + 1
+    scripted.at_ns += 10 * TICK_NS
+    scripted.tick(400, collected=True)
+    assert scripted.holders() == [(50, "call")]
 
 
 @linux
