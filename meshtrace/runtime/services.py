@@ -26,7 +26,7 @@ from meshtrace.runtime.worker import Worker
 from meshtrace.settings import Settings
 from meshtrace.tracing.recorder import Recorder
 
-_LOSSES = {"otlp_span": "span", "journal": "journal line", "verdict": "verdict", "queue_full": "verdict"}
+_LOSSES = {"span": ["otlp_span"], "journal line": ["journal"], "verdict": ["verdict", "queue_full"]}
 
 
 class Services:
@@ -98,11 +98,8 @@ class Services:
         waiting = backlog.enqueued - backlog.completed
         found = [f"{units.plural(waiting, 'request')} had not been analysed"] if waiting else []
         found += filter(None, (sink.undelivered() for sink in self._sinks))
-        return found + [
-            f"{units.plural(dropped[reason], what)} had been dropped"
-            for reason, what in _LOSSES.items()
-            if reason in dropped
-        ]
+        lost = {what: sum(dropped.get(one, 0) for one in reasons) for what, reasons in _LOSSES.items()}
+        return found + [f"{units.plural(n, what)} had been dropped" for what, n in lost.items() if n]
 
     def close(self) -> None:
         if self._parent_listener:

@@ -59,7 +59,9 @@ def locate() -> tuple[Context, LiveSpan | None]:
     span: Any = current.get(OUR_KEY)
     while span is not None and span.scope is not None and span.was_left_open():
         span.request.recorder.exit(span, KeyboardInterrupt())
-        span = (current := get_current()).get(OUR_KEY)
+        left, span = span, (current := get_current()).get(OUR_KEY)
+        if span is left:  # A fault of ours must not hold the app here.
+            break
     if not _held and span is not None and not (span.end_ns or span.request.end_ns):
         return current, span
 
@@ -86,10 +88,16 @@ def enter(span: LiveSpan, frame: FrameType | None = None) -> None:
 
 
 def leave(span: LiveSpan) -> None:
-    if get_current().get(OUR_KEY) is span:
+    current: Any = get_current().get(OUR_KEY)
+    # An inner `with` block is still current if a signal's handler raised as it began or ended.
+    if current is span or (_is_block(span) and _is_block(current) and descends(current, span)):
         attach(span.outer)
     if span.held:
         let_go(span)
+
+
+def _is_block(span: LiveSpan | None) -> bool:
+    return span is not None and span.scope is not None and not span.held
 
 
 def carrying(span: LiveSpan, parent: trace.Span | None) -> Context:

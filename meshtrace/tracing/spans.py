@@ -20,7 +20,7 @@ from meshtrace.tracing.foreign import ForeignSpan
 from meshtrace.tracing.outcomes import outcome_of
 
 EMPTY_CONTEXT = Context()
-_WITH = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")  # By Python's version.
+_WITH = {"SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"}  # By Python's version.
 
 
 class Hold(NamedTuple):
@@ -88,10 +88,14 @@ class LiveSpan:
 
     def was_left_open(self) -> bool:
         """A signal's handler may raise as `__exit__` begins. The statement then lets go of its marker."""
-        if self.scope is None or self.end_ns or self.scope[0]() is not None:
+        scope = self.scope
+        if scope is None or scope[0]() is not None or self.end_ns:
             return False
-        (_, code, at), self.scope = self.scope, None
-        return any(dis.opname[code.co_code[one]] in _WITH for one in (at, max(at - 2, 0)))
+        _, code, at = scope
+        if _WITH & {dis.opname[code.co_code[one]] for one in (at, max(at - 2, 0))}:
+            return True  # It stays so until the span has ended, since ending it can be interrupted too.
+        self.scope = None  # The app called `__enter__` itself.
+        return False
 
     def fail(self, error: BaseException) -> None:
         self.outcome = outcome_of(error)
@@ -198,13 +202,19 @@ class LiveRequest(LiveSpan):
         pass
 
     def finish(self, error: BaseException | None = None, end_ns: int = 0) -> None:
-        if self.recorder.open_requests.pop(id(self), None) is not None:  # Atomic, so it ends once.
-            try:
-                super().finish(error, end_ns)
-                for call in list(self.open_calls.values()):
-                    call.finish()
-            finally:
-                self.recorder.enqueue(self)
+        try:  # Atomic, so it ends once. Unlike after `pop()`, no signal's handler runs after `del`.
+            del self.recorder.open_requests[id(self)]
+        except KeyError:
+            return
+        try:
+            super().finish(error, end_ns)
+            for call in list(self.open_calls.values()):
+                call.finish()
+        except BaseException as interruption:
+            super().finish(interruption, end_ns)
+            raise
+        finally:
+            self.recorder.enqueue(self)
 
     def saw_text(self, at_ns: int) -> None:
         self.first_text_ns = self.first_text_ns or at_ns
