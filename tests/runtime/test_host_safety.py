@@ -355,6 +355,13 @@ def test_a_locked_journal_blocks_nothing_and_is_one_line_at_exit(tmp_path):
     assert "2 lines had not been written" in line
 
 
+def test_verdicts_dropped_for_two_reasons_are_one_count_at_exit():
+    drops = "from meshtrace import faults; faults.drop('verdict', 2); faults.drop('queue_full', 3)"
+    done = run_python(f"{ONE_REQUEST}\n{drops}")
+    (line,) = (line for line in done.stderr.splitlines() if "had been dropped" in line)
+    assert line.count("had been dropped") == 1 and "5 verdicts had been dropped" in line
+
+
 def test_recycled_workers_leave_no_files_behind_with_otlp_alone(tmp_path):
     with OtlpSink() as sink:
         done = run_python(
