@@ -4,16 +4,16 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export UV_NATIVE_TLS ?= 1
 
-.PHONY: help demo test lint e2e e2e-downloads matrix accuracy setups gpu-check bench bench-proxy pressure soak fuzz stack generate
+.PHONY: help demo test lint e2e e2e-downloads matrix accuracy advice setups replay gpu-check bench bench-proxy pressure soak fuzz stack generate
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-16s %s\n", $$1, $$2}'
 
-demo: $(VENV)/has-core  ## A real model under four loads
+demo: $(VENV)/has-core  ## A real model under four loads, then a fix and its gain
 	@$(BIN)/meshtrace demo --check $(ARGS) >/dev/null 2>&1; test $$? != 3 || { \
-		echo "With no running engine to use, the demo installs torch (about 6 GB on Linux) and downloads a 270 MB model."; \
+		echo "With no running engine to use, the demo installs llama.cpp (about 200 MB) and downloads a 270 MB model."; \
 		echo "To avoid that, press Ctrl-C and start an engine, or pass ARGS='--engine URL'."; \
-		$(MAKE) --no-print-directory $(VENV)/has-transformers; }
+		$(MAKE) --no-print-directory $(VENV)/has-demo; }
 	@$(BIN)/meshtrace demo $(ARGS)
 
 test: $(VENV)/has-test  ## The unit tests
@@ -38,8 +38,14 @@ matrix: $(VENV)/has-test  ## The unit tests on the oldest and the newest Python 
 accuracy: $(VENV)/has-e2e  ## Planted bottlenecks on real engines
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
 
+advice: $(VENV)/has-e2e  ## Wrong settings on real engines, and what the first action brings back
+	$(BIN)/python -m benchmarks.advice $(ARGS)
+
 setups: $(VENV)/has-e2e  ## Verdicts in common deployments, on real engines
 	$(BIN)/python -m benchmarks.setups $(ARGS)
+
+replay: $(VENV)/has-e2e  ## bench --replay and tune, against real clients on real engines
+	$(BIN)/python -m benchmarks.replay $(ARGS)
 
 gpu-check: $(VENV)/has-transformers  ## Checks the readings on a real NVIDIA GPU
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
@@ -56,9 +62,10 @@ bench-proxy: $(VENV)/has-test  ## The proxy beside nginx and LiteLLM, and top
 soak: $(VENV)/has-test  ## A million requests
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-fuzz: $(VENV)/has-fuzz  ## The stream and GGUF parsers, for three minutes each
+fuzz: $(VENV)/has-fuzz  ## The stream, GGUF and proxy's parsers, for three minutes each
 	$(BIN)/python -m benchmarks.fuzz frames -max_total_time=180
 	$(BIN)/python -m benchmarks.fuzz gguf -max_total_time=180
+	$(BIN)/python -m benchmarks.fuzz proxy -max_total_time=180
 
 stack: $(VENV)/has-core  ## Collector, Prometheus, Alertmanager, Jaeger and Grafana
 	@$(BIN)/python -m collector.stack $(ARGS)

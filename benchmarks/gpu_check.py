@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import statistics
+import subprocess
 import sys
 import time
 from dataclasses import asdict
@@ -23,6 +24,16 @@ from meshtrace.plan import cards
 
 _WIDTH, _LAYERS = 8192, 16
 _LAYER_BYTES = _WIDTH * _WIDTH * 2
+# It works until its input closes, so it cannot outlive the check.
+_NEIGHBOUR = """
+import select, sys, torch
+matrix = torch.zeros(4096, 4096, dtype=torch.float16, device="cuda")
+print(flush=True)
+while not select.select([sys.stdin], [], [], 0)[0]:
+    for _ in range(20):
+        matrix @ matrix
+    torch.cuda.synchronize()
+"""
 
 
 class Check:
@@ -89,7 +100,7 @@ class Check:
             f"{reported / 1e9:.1f} GB/s reported, {moved / 1e9:.1f} moved",
         )
 
-    def verdict(self, name, step, expected):
+    def verdict(self, name, step, domain, cause):
         with (
             meshtrace.request(name) as request,
             meshtrace.model_call("random", _LAYERS * _LAYER_BYTES, self.uuid) as call,
@@ -97,7 +108,17 @@ class Check:
             repeat(step, 6, call.token)
         found = request.diagnosis
         self.readings[name] = asdict(found)
-        self.note(name, (found.domain, found.cause) == expected, f"{found.summary}: {found.detail}")
+        passed = found.cause == cause and domain in (None, found.domain)
+        self.note(name, passed, f"{found.summary}: {found.detail}")
+
+    def beside_a_neighbour(self):
+        command = [sys.executable, "-c", _NEIGHBOUR]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as neighbour:
+            if not neighbour.stdout.readline():
+                self.note("a neighbour", None, "a second process cannot use this GPU")
+                return
+            self.sampled("a neighbour's readings", self.resident_step, 5)
+            self.verdict("a neighbour", self.resident_step, None, "gpu_contention")
 
     def fork(self):
         if not (child := os.fork()):
@@ -142,10 +163,11 @@ def main():
         check.rate("HBM, matrix-vector product", check.resident_step, "hbm_bytes_per_s", 0.1)
         check.rate("PCIe, pinned copy", check.streamed_step, "pcie_rx_bytes_per_s", 0.15)
         meshtrace.init(console=False)
-        check.verdict("resident decode", check.resident_step, ("hbm", "saturated"))
-        check.verdict("weights copied in", check.streamed_step, ("pcie", "weights_not_resident"))
-        check.verdict("tiny kernels", check.chatty_step, ("none", "host_overhead"))
-        check.verdict("an idle GPU", lambda: time.sleep(0.05), ("unknown", "unknown"))
+        check.verdict("resident decode", check.resident_step, "hbm", "saturated")
+        check.verdict("weights copied in", check.streamed_step, "pcie", "weights_not_resident")
+        check.verdict("tiny kernels", check.chatty_step, "none", "host_overhead")
+        check.verdict("an idle GPU", lambda: time.sleep(0.05), "unknown", "unknown")
+        check.beside_a_neighbour()
         check.fork()
         check.slowdown()
     finally:

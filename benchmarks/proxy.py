@@ -18,6 +18,7 @@ import psutil
 import uvloop
 
 from tests.support import real_engines
+from tests.support.analysers import analysers
 from tests.support.proxied import proxy
 from tests.support.terminal import Terminal
 
@@ -111,12 +112,17 @@ async def many_streams(port, process, duration_s):
     for _ in range(STREAMS):
         opened.append((await asyncio.get_running_loop().create_connection(Reader, "127.0.0.1", port))[0])
         await asyncio.sleep(10 / STREAMS)
-    tokens[0], began, cpu_s, sizes = 0, time.monotonic(), sum(process.cpu_times()[:2]), []
+    processes = [process, *analysers()] if "meshtrace" in process.cmdline() else [process]
+
+    def used_s():
+        return sum(sum(one.cpu_times()[:2]) for one in processes)
+
+    tokens[0], began, cpu_s, sizes = 0, time.monotonic(), used_s(), []
     for _ in range(3):
         await asyncio.sleep(duration_s / 3)
-        sizes.append(f"{process.memory_info().rss / 1e6:.0f}")
+        sizes.append(f"{sum(one.memory_info().rss for one in processes) / 1e6:.0f}")
     took_s = time.monotonic() - began
-    figures = tokens[0] / (took_s * STREAMS * TOKENS_PER_S), (sum(process.cpu_times()[:2]) - cpu_s) / took_s
+    figures = tokens[0] / (took_s * STREAMS * TOKENS_PER_S), (used_s() - cpu_s) / took_s
     for transport in opened:
         transport.abort()
     return *figures, ", ".join(sizes)

@@ -10,6 +10,7 @@ import time
 import psutil
 
 import meshtrace
+from tests.support.analysers import analyser_cpu_s, own_analyser
 from tests.support.scrapes import scrape
 
 _AT_ONCE = 1000
@@ -34,7 +35,7 @@ async def serve(numbers):
 
 
 def soak(total):
-    print("| Requests made | Counted | With a verdict | Resident memory, MB |\n|---|---|---|---|")
+    print("| Requests made | Counted | With a verdict | App, MB | Analyser, MB |\n|---|---|---|---|---|")
     sizes, step = [], total // _STAGES
     for made in range(step, total + 1, step):
         asyncio.run(serve(iter(range(made - step, made))))
@@ -43,8 +44,9 @@ def soak(total):
         counted, judged = (
             page.value(f"meshtrace_{name}_total") for name in ("requests", "bottleneck_requests")
         )
-        sizes.append(psutil.Process().memory_info().rss / 1e6)
-        print(f"| {made:,} | {counted:,.0f} | {judged:,.0f} | {sizes[-1]:.0f} |", flush=True)
+        app_mb, analyser_mb = (one.memory_info().rss / 1e6 for one in (psutil.Process(), own_analyser()))
+        sizes.append(app_mb + analyser_mb)
+        print(f"| {made:,} | {counted:,.0f} | {judged:,.0f} | {app_mb:.0f} | {analyser_mb:.0f} |", flush=True)
     return counted == made and sizes[-1] <= 1.05 * max(sizes[: _STAGES // 2])
 
 
@@ -64,10 +66,10 @@ def scaling():
     for spans in (100, 1000, 10_000):
         costs_s = []
         for _ in range(5):
-            started = time.process_time()
+            started = time.process_time() + analyser_cpu_s()
             asyncio.run(crowded(spans))
             meshtrace.flush(60)
-            costs_s.append(time.process_time() - started)
+            costs_s.append(time.process_time() + analyser_cpu_s() - started)
         print(
             f"| {spans:,} | {min(costs_s) * 1e3:.1f} | {min(costs_s) / spans / math.log2(spans) * 1e9:.0f} |"
         )

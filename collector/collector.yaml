@@ -43,12 +43,12 @@ processors:
         type: string_attribute
         string_attribute:
           key: meshtrace.bottleneck.domain
-          values: [hbm, pcie, dram, network]
+          values: [hbm, pcie, nvlink, dram, network]
       - name: actionable # So that every alert about a cause has traces to link to. `make generate` writes the list.
         type: string_attribute
         string_attribute:
           key: meshtrace.bottleneck.cause
-          values: [event_loop_blocked, prefill_interference, kv_preemption, gpu_throttled, cpu_quota, paging, cpu_contention, retries, connection_pool, weights_not_resident, prefix_cache_miss, redundant_calls, partial_offload, reload, slow_link, overload, cold_load]
+          values: [kv_cache_full, event_loop_blocked, prefill_interference, kv_preemption, gpu_throttled, cpu_quota, paging, cpu_contention, gpu_contention, prefix_cache_miss, redundant_calls, retries, weights_not_resident, connection_pool, partial_offload, reload, overload, slow_link, cold_load]
       - name: some-of-the-rest
         type: probabilistic
         probabilistic:

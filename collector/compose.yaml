@@ -73,7 +73,7 @@ services:
     build:
       context: .
       args:
-        EXTRAS: "[transformers]"
+        EXTRAS: "[demo]"
     command: [meshtrace, demo, --repeat]
     environment:
       OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4318

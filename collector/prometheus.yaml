@@ -16,7 +16,8 @@ scrape_configs:
     static_configs:
       - targets: [collector:8888]
 
-  # Apps with a prometheus_port, and monitors. Use one route for an app, or its requests count twice.
+  # Apps with a prometheus_port, monitors and proxies. Use one route for an app, or its requests count twice.
   - job_name: meshtrace
+    # authorization: {credentials_file: FILE}
     file_sd_configs:
       - files: [targets.yaml]

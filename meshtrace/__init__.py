@@ -3,11 +3,11 @@
 The names exported here are the whole public API. Every submodule is private.
 """
 
-from meshtrace.integrations.servers.asgi import ASGIMiddleware
-from meshtrace.integrations.servers.wsgi import WSGIMiddleware
-from meshtrace.runtime.lifecycle import flush, init, shutdown
-from meshtrace.tracing.admit import admit
-from meshtrace.tracing.markers import (
+from meshtrace.probe.admit import admit
+from meshtrace.probe.integrations.servers.asgi import ASGIMiddleware
+from meshtrace.probe.integrations.servers.wsgi import WSGIMiddleware
+from meshtrace.probe.lifecycle import flush, init, shutdown
+from meshtrace.probe.markers import (
     admission,
     assembly,
     decode,

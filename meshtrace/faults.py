@@ -14,9 +14,11 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 strict = False  # The tests set this, so that the guard raises.
+forward_warnings: Callable[[str, str], None] | None = None  # The analyser's process has no log of its own.
 _MOST_TOPICS = 256
 _lock = threading.RLock()  # Re-entrant: a finaliser can report while its thread holds the lock.
 _dropped: dict[str, int] = {}
+_taken: dict[str, int] = {}
 _logged: set[str] = set()
 
 
@@ -30,11 +32,22 @@ def dropped() -> dict[str, int]:
         return dict(_dropped)
 
 
+def take_new_drops() -> dict[str, int]:
+    """What has been dropped since this was last called."""
+    with _lock:
+        new = {reason: more for reason, count in dropped().items() if (more := count - _taken.get(reason, 0))}
+        _taken.update((reason, _taken.get(reason, 0) + more) for reason, more in new.items())
+        return new
+
+
 def warn_once(topic: str, message: str) -> None:
     with _lock:
         if topic in _logged or len(_logged) >= _MOST_TOPICS:
             return
         _logged.add(topic)
+    if forward_warnings:
+        forward_warnings(topic, message)
+        return
     import logging
 
     from meshtrace import stderr
@@ -45,9 +58,8 @@ def warn_once(topic: str, message: str) -> None:
 
 def contain(where: str) -> None:
     """Counts and logs the exception being handled. Call it from an `except Exception` block."""
+    pass_on_an_interruption()
     _, error, trace = sys.exc_info()
-    if _came_from_a_signal_handler(trace):  # It is the app's, and merely passed through our code.
-        raise
     drop("internal_error")
     if strict:
         raise
@@ -59,6 +71,12 @@ def contain(where: str) -> None:
         warn_once(where, f"{type(error).__name__} at {place} in {where}. The app is not affected.")
     except Exception:  # At the recursion limit, or with a log handler that raises.
         return
+
+
+def pass_on_an_interruption() -> None:
+    """Raises the exception being handled if a signal's handler raised it. Then it is the app's."""
+    if _came_from_a_signal_handler(sys.exc_info()[2]):
+        raise
 
 
 def _came_from_a_signal_handler(trace: TracebackType | None) -> bool:
@@ -92,4 +110,5 @@ def reset() -> None:
     global _lock
     _lock = threading.RLock()  # After a fork, the old one may be held by a thread that is gone.
     _dropped.clear()
+    _taken.clear()
     _logged.clear()

@@ -5,17 +5,28 @@ from __future__ import annotations
 import json
 from typing import Any
 
+import msgspec
+
 Json = dict[str, Any]
+NOT_JSON = (ValueError, RecursionError, msgspec.DecodeError)
 _LARGEST_FIGURE = 1e18
 _LONGEST_NAME = 200
 
 
 def parse(data: bytes | bytearray) -> Json | None:
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError):
-        return None
+    value = parse_value(data)
     return value if isinstance(value, dict) else None
+
+
+def parse_value(data: bytes | bytearray | msgspec.Raw) -> Any:
+    """None where it is not JSON."""
+    try:
+        try:
+            return msgspec.json.decode(data)
+        except NOT_JSON:  # Servers also take NaN, a lone surrogate and a byte order mark.
+            return json.loads(bytes(data))
+    except NOT_JSON:
+        return None
 
 
 def figure(source: Json, key: str, scale: float = 1.0) -> float | None:

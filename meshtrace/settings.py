@@ -7,21 +7,28 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 from urllib.parse import urlsplit
 
+from meshtrace import faults
 from meshtrace.records.objectives import KINDS, Objective
 
 DEFAULT_SAMPLE_INTERVAL_S = 0.25
+DEFAULT_ANALYSIS = "process"
 PROXY_PORT = 11435
+PROXY_METRICS = "/meshtrace/metrics"
+PRIVATE_MODE = 0o600  # Of a new file that holds conversation ids.
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 _GRPC_PORT = 4317
+_GRPC_NAMES = ("dns:///", "unix:", "unix-abstract:", "ipv4:", "ipv6:")
 _OBJECTIVE_FORMS = (
     'a mapping such as {"chat": {"duration": 10, "first_useful": 2}}, or text such as '
     '"chat: duration=10s, first_useful=500ms; *: duration=5m", with each agent once and times above zero'
 )
 
 Origin = tuple[str, str, int]
+Signal = Literal["traces", "metrics"]
 
 
 class SettingError(ValueError):
@@ -32,16 +39,11 @@ class SettingError(ValueError):
 
 @dataclass(frozen=True)
 class OtlpTarget:
+    """The exporter reads the other variables from its own environment."""
+
+    signal: Signal
     endpoint: str = field(repr=False)  # It may hold credentials.
     protocol: str
-    interval_s: float
-    timeout_s: float = 10
-    compression: str = ""
-    headers: str = field(default="", repr=False)
-    insecure: bool = False  # gRPC without TLS.
-    certificate: str | None = None
-    client_certificate: str | None = None
-    client_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -70,21 +72,25 @@ class Settings:
     bundle: str | None = None
     instrument: frozenset[str] = frozenset()
     sample_interval_s: float = DEFAULT_SAMPLE_INTERVAL_S
+    stacks: bool = True  # Whether the probe samples stacks and watches event loops.
+    analysis: str = DEFAULT_ANALYSIS  # Or "thread".
+    memory_counters: bool = False  # Whether to open perf counters, as the proxy does.
     monitors: tuple[MonitorAddress, ...] = ()
     monitor_token: str | None = field(default=None, repr=False)
     engine_keys: EngineKeys = field(default_factory=EngineKeys)
     engine_urls: tuple[tuple[Origin, str], ...] = ()  # What the app calls, and an engine behind it.
+    propagate: tuple[str, ...] = ()  # Patterns for the hosts and ports that are sent `traceparent`.
     traces: OtlpTarget | None = None
     metrics: OtlpTarget | None = None
     objectives: Mapping[str, Objective] = field(default_factory=dict)
 
 
 def is_disabled(env: Mapping[str, str] = os.environ) -> bool:
-    return bool(_flag(*_choose("", None, "MESHTRACE_DISABLED", env)))
+    return bool(_flag(*_variable("MESHTRACE_DISABLED", env)))
 
 
-def may_calibrate(env: Mapping[str, str] = os.environ) -> bool:
-    return _flag(*_choose("", None, "MESHTRACE_CALIBRATE", env)) is not False
+def may_calibrate() -> bool:
+    return _flag(*_variable("MESHTRACE_CALIBRATE", os.environ)) is not False
 
 
 def resolve(
@@ -96,25 +102,32 @@ def resolve(
     prometheus_port: object = None,
     console: object = None,
     bundle: object = None,
-    instrument: object = True,
+    instrument: object = None,
     sample_interval: object = None,
     objectives: object = None,
 ) -> Settings:
     return Settings(
-        service_name=_text(*_choose("service_name", service_name, "OTEL_SERVICE_NAME", env)),
+        service_name=_service_name(service_name, env),
         journal=_journal(*_choose("journal", journal, "MESHTRACE_JOURNAL", env)),
         prometheus_port=_port(*_choose("prometheus_port", prometheus_port, "MESHTRACE_PROMETHEUS_PORT", env)),
         prometheus_host=env.get("OTEL_EXPORTER_PROMETHEUS_HOST", "").strip() or "127.0.0.1",
-        console=_flag(*_choose("console", console, "MESHTRACE_CONSOLE", env)),
+        console=_console(console, env),
         bundle=_text(*_choose("bundle", bundle, "MESHTRACE_BUNDLE", env)),
-        instrument=_integrations(instrument, integrations),
-        sample_interval_s=_interval(sample_interval),
+        instrument=_integrations(
+            *_choose("instrument", instrument, "MESHTRACE_INSTRUMENT", env), integrations
+        ),
+        sample_interval_s=_interval(
+            *_choose("sample_interval", sample_interval, "MESHTRACE_SAMPLE_INTERVAL", env)
+        ),
+        stacks=_flag(*_variable("MESHTRACE_STACKS", env)) is not False,
+        analysis=_analysis(*_variable("MESHTRACE_ANALYSIS", env)),
         monitors=tuple(map(_monitor, _entries("MESHTRACE_MONITOR_URL", env))),
         monitor_token=monitor_token(env),
         engine_keys=engine_keys(env),
         engine_urls=tuple(map(_engine_url, _entries("MESHTRACE_ENGINE_URL", env))),
-        traces=_otlp("TRACES", "OTEL_BSP_SCHEDULE_DELAY", 5_000, env),
-        metrics=_otlp("METRICS", "OTEL_METRIC_EXPORT_INTERVAL", 60_000, env),
+        propagate=tuple(map(_server_pattern, _entries("MESHTRACE_PROPAGATE", env))),
+        traces=_otlp("traces", env),
+        metrics=_otlp("metrics", env),
         objectives=read_objectives(*_choose("objectives", objectives, "MESHTRACE_OBJECTIVES", env)),
     )
 
@@ -195,6 +208,14 @@ def _engine_url(entry: str) -> tuple[Origin, str]:
     return origin(http_url(setting, called)), http_url(setting, behind)
 
 
+def _server_pattern(entry: str) -> str:
+    found = re.fullmatch(r"((?:\*\.)?[\w-][\w.-]*|\[[0-9a-f:.]+\])(?::([1-9]\d{0,4}))?", entry.lower())
+    if not found or entry.lower() in ("1", "0", "true", "false", "on", "off", "yes", "no", "all"):
+        accepted = "the hosts of your own services, such as search,10.0.0.5:8000,*.svc.cluster.local"
+        raise SettingError("MESHTRACE_PROPAGATE", accepted, None if "@" in entry else entry)
+    return f"{found[1].replace('[', '[[]')}:{found[2] or '*'}"
+
+
 def _monitor(entry: str) -> MonitorAddress:
     engine_url, _, url = entry.rpartition("=")
     setting = "MESHTRACE_MONITOR_URL"
@@ -202,8 +223,10 @@ def _monitor(entry: str) -> MonitorAddress:
 
 
 def _choose(argument: str, value: object, variable: str, env: Mapping[str, str]) -> tuple[str, object]:
-    if value is not None:
-        return argument, value
+    return _variable(variable, env) if value is None else (argument, value)
+
+
+def _variable(variable: str, env: Mapping[str, str]) -> tuple[str, object]:
     return variable, env.get(variable, "").strip() or None
 
 
@@ -237,73 +260,103 @@ def _journal(setting: str, value: object) -> Path | None:
     try:
         path = Path(value).expanduser().absolute()  # Absolute, since the app may change folder later.
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.open("ab").close()
+        os.close(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, PRIVATE_MODE))
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise SettingError(setting, f"a file that can be appended to ({reason})", str(value)) from None
     return path
 
 
-def _interval(value: object) -> float:
+def _interval(setting: str, value: object) -> float:
     if value is None:
         return DEFAULT_SAMPLE_INTERVAL_S
-    if isinstance(value, int | float) and not isinstance(value, bool) and (value == 0 or 0.01 <= value <= 60):
-        return float(value)
-    raise SettingError("sample_interval", "0.01 to 60 seconds, or 0 for no sampling", value)
+    seconds = _seconds(value) if setting.isupper() else value
+    if (
+        isinstance(seconds, int | float)
+        and not isinstance(seconds, bool)
+        and (seconds == 0 or 0.01 <= seconds <= 60)
+    ):
+        return float(seconds)
+    raise SettingError(setting, "0.01 to 60 seconds, or 0 for no sampling", value)
 
 
-def _integrations(value: object, known: Collection[str]) -> frozenset[str]:
-    if isinstance(value, bool) or value is None:
-        return frozenset(() if value is False else known)
-    names = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
-    if not all(isinstance(name, str) and name in known for name in names):
-        raise SettingError("instrument", f"True, False, or some of {', '.join(known)}", value)
-    return frozenset(map(str, names))
+def _analysis(setting: str, value: object) -> str:
+    if (mode := str(value or DEFAULT_ANALYSIS).lower()) not in ("process", "thread"):
+        raise SettingError(setting, "process or thread", value)
+    return mode
 
 
-def _otlp(signal: str, interval_variable: str, default_ms: int, env: Mapping[str, str]) -> OtlpTarget | None:
-    def lookup(suffix: str) -> tuple[str, str]:
-        specific, general = f"OTEL_EXPORTER_OTLP_{signal}_{suffix}", f"OTEL_EXPORTER_OTLP_{suffix}"
-        name = specific if env.get(specific, "").strip() else general
-        return name, env.get(name, "").strip()
-
-    endpoint_name, endpoint = lookup("ENDPOINT")
-    exporters = (env.get(f"OTEL_{signal}_EXPORTER") or "otlp").lower()
-    if not endpoint or "otlp" not in exporters or env.get("OTEL_SDK_DISABLED", "").lower() == "true":
-        return None
-
-    protocol_name, protocol = lookup("PROTOCOL")
-    if not protocol:
-        protocol = "grpc" if endpoint.rstrip("/").endswith(f":{_GRPC_PORT}") else "http/protobuf"
-    if protocol not in ("grpc", "http/protobuf"):
-        raise SettingError(protocol_name, "grpc or http/protobuf", protocol)
-    if protocol != "grpc" or "://" in endpoint:  # gRPC also takes a bare host:port.
-        http_url(endpoint_name, endpoint)
-
-    compression_name, compression = lookup("COMPRESSION")
-    if compression.lower() not in ("", "none", "gzip", "deflate"):
-        raise SettingError(compression_name, "none, gzip or deflate", compression)
-    timeout_name, timeout = lookup("TIMEOUT")
-    interval_ms = _positive(interval_variable, env.get(interval_variable, "").strip() or str(default_ms))
-    if protocol != "grpc" and signal not in endpoint_name:
-        endpoint = f"{endpoint.removesuffix('/')}/v1/{signal.lower()}"
-    insecure = lookup("INSECURE")[1].lower()
-    return OtlpTarget(
-        endpoint,
-        protocol,
-        interval_ms / 1000,
-        _positive(timeout_name, timeout or "10"),  # In seconds, as the Python SDK reads it.
-        compression.lower(),
-        lookup("HEADERS")[1],
-        not endpoint.startswith("https:")
-        and (insecure == "true" if insecure else endpoint.startswith("http:")),
-        lookup("CERTIFICATE")[1] or (env.get("REQUESTS_CA_BUNDLE") if protocol != "grpc" else None) or None,
-        lookup("CLIENT_CERTIFICATE")[1] or None,
-        lookup("CLIENT_KEY")[1] or None,
+def _integrations(setting: str, value: object, known: Collection[str]) -> frozenset[str]:
+    """A name after a minus sign is left out."""
+    names: list[object] = (
+        [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
     )
+    if setting.isupper() and isinstance(value, str):
+        names = [*value.lower().replace(",", " ").split()]
+        if value.lower() in (*_TRUE, *_FALSE, "all", "none"):
+            value = value.lower() in (*_TRUE, "all")
+    if isinstance(value, bool) or value is None or not known:
+        return frozenset(() if value is False else known)
+    if not all(isinstance(name, str) and name.removeprefix("-") in known for name in names):
+        accepted = f"True, False, or some of {', '.join(known)}, each with a - before it to leave it out"
+        raise SettingError(setting, accepted, value)
+    left_out = {name[1:] for name in map(str, names) if name.startswith("-")}
+    named = {name for name in map(str, names) if not name.startswith("-")}
+    return frozenset(named if named or not left_out else known) - left_out
 
 
-def _positive(setting: str, text: str) -> float:
-    if not text.replace(".", "", 1).isdecimal() or not float(text):
-        raise SettingError(setting, "a positive number", text)
-    return float(text)
+def ignore(variable: str, accepted: str, instead: str) -> None:
+    """For OpenTelemetry's variables: they are the app's too, and its specification forbids raising."""
+    faults.warn_once(variable, f"{variable} is ignored, because it is not {accepted}. {instead}.")
+
+
+def otlp_variable(signal: Signal, suffix: str, env: Mapping[str, str] = os.environ) -> tuple[str, str]:
+    """The name and value of the signal's own variable, or else of the general one."""
+    specific = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{suffix}"
+    name = specific if env.get(specific, "").strip() else f"OTEL_EXPORTER_OTLP_{suffix}"
+    return name, env.get(name, "").strip()
+
+
+def _sdk_is_disabled(env: Mapping[str, str]) -> bool:
+    return env.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+
+
+def _console(value: object, env: Mapping[str, str]) -> bool | None:
+    wanted = _flag(*_choose("console", value, "MESHTRACE_CONSOLE", env))
+    return False if wanted is None and _sdk_is_disabled(env) else wanted
+
+
+def _service_name(value: object, env: Mapping[str, str]) -> str | None:
+    setting, name = _choose("service_name", value, "OTEL_SERVICE_NAME", env)
+    if value is None and not str(name).isprintable():
+        ignore(setting, "printable text", "Using unknown_service")
+        return "unknown_service"
+    return _text(setting, name)
+
+
+def _otlp(signal: Signal, env: Mapping[str, str]) -> OtlpTarget | None:
+    variable, endpoint = otlp_variable(signal, "ENDPOINT", env)
+    exporters = env.get(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower() or "otlp"
+    if not endpoint or "otlp" not in exporters or _sdk_is_disabled(env):
+        return None
+    protocol = _otlp_protocol(signal, endpoint, env)
+    if protocol == "grpc" and ("://" not in endpoint or endpoint.startswith(_GRPC_NAMES)):
+        return OtlpTarget(signal, endpoint, protocol)
+    try:
+        base = http_url(variable, endpoint)
+    except SettingError:
+        ignore(variable, "a URL such as http://host:port or https://host:port", "Nothing is sent there")
+        return None
+    is_whole = protocol == "grpc" or signal.upper() in variable
+    return OtlpTarget(signal, endpoint if is_whole else f"{base}/v1/{signal}", protocol)
+
+
+def _otlp_protocol(signal: Signal, endpoint: str, env: Mapping[str, str]) -> str:
+    variable, protocol = otlp_variable(signal, "PROTOCOL", env)
+    if protocol.lower() in ("grpc", "http/protobuf"):
+        return protocol.lower()
+    is_grpc = endpoint.startswith(_GRPC_NAMES) or endpoint.rstrip("/").endswith(f":{_GRPC_PORT}")
+    default = "grpc" if is_grpc else "http/protobuf"
+    if protocol:
+        ignore(variable, "grpc or http/protobuf", f"Using {default}")
+    return default

@@ -1,4 +1,4 @@
-"""Writes to stderr without its buffer's lock, which a blocked thread would hold through the exit."""
+"""Writes to stderr without waiting, and without its buffer's lock, which a blocked thread may hold."""
 
 from __future__ import annotations
 
@@ -10,23 +10,27 @@ import sys
 _ATOMIC_BYTES = 4096  # A pipe that is writable has room for this much.
 
 
-def is_writable(timeout_s: float | None = 0) -> bool:
+def is_writable() -> bool:
     """False for a pipe that nobody reads."""
     if sys.platform == "win32" or sys.stderr is not sys.__stderr__:
         return True
     try:
-        return bool(select.select([], [2], [], timeout_s)[1])
+        return bool(select.select([], [2], [], 0)[1])
     except (OSError, ValueError):  # It is closed, which a write will find out at once.
         return True
 
 
-def write(text: str, timeout_s: float | None) -> None:
+def write(text: str) -> str:
+    """Gives the rest, for which a full pipe had no room."""
     stream = sys.stderr
     with contextlib.suppress(OSError, ValueError):  # A closed pipe or file.
         if stream is not None and (sys.platform == "win32" or stream is not sys.__stderr__):
             stream.write(text)
             stream.flush()
         elif stream is not None:
-            data = text.encode(stream.encoding, "backslashreplace")
-            while data and is_writable(timeout_s):
-                data = data[os.write(2, data[:_ATOMIC_BYTES]) :]
+            while text and is_writable():
+                piece = text[: _ATOMIC_BYTES if text.isascii() else _ATOMIC_BYTES // 10]
+                os.write(2, piece.encode(stream.encoding, "backslashreplace"))
+                text = text[len(piece) :]
+            return text
+    return ""

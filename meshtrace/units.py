@@ -9,25 +9,16 @@ from meshtrace import limits
 _FIGURE = re.compile(r"\s*((?:\d[\d,_]*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*(.*?)\s*", re.IGNORECASE)
 _PREFIXES = "kmgt"
 NS_PER_S = 1_000_000_000
-TIME_UNITS_S = {
-    "ns": 1e-9,
-    "us": 1e-6,
-    "µs": 1e-6,
-    "ms": 1e-3,
-    "s": 1.0,
-    "min": 60.0,
-    "h": 3600.0,
-    "d": 86400.0,
+_TIME_SPELLINGS = {  # By the unit's length in seconds.
+    1e-9: ("ns", "nanos", "nanoseconds"),
+    1e-6: ("us", "µs", "micros", "microseconds"),
+    1e-3: ("ms", "msec", "millis", "milliseconds"),
+    1.0: ("s", "sec", "secs", "second", "seconds"),
+    60.0: ("m", "min"),
+    3600.0: ("h",),
+    86400.0: ("d",),
 }
-_TIME_WORDS = {"sec": "s", "secs": "s", "seconds": "s", "second": "s", "millis": "ms", "milliseconds": "ms"}
-_TIME_WORDS |= {
-    "msec": "ms",
-    "micros": "us",
-    "microseconds": "us",
-    "nanos": "ns",
-    "nanoseconds": "ns",
-    "m": "min",
-}
+_TIME_UNITS_S = {word: unit_s for unit_s, words in _TIME_SPELLINGS.items() for word in words}
 
 
 class QuantityError(ValueError):
@@ -71,15 +62,13 @@ def parse_size(text: str) -> float:
         return value
     if prefix and prefix in _PREFIXES:
         power, ending, letter = _PREFIXES.index(prefix) + 1, unit[1:], prefix.upper()
-        if ending.lower() == "ib":
+        if ending.lower() == "ib" or ending == "i":  # The second is how Kubernetes writes it.
             return value * 1024.0**power
         if ending == "B" or (ending == "b" and unit.islower()):
             return value * 1000.0**power
         if ending == "b":
             raise QuantityError(f"does {text!r} mean bytes or bits? For bytes, write {value:g}{letter}B")
-        if ending in ("", "i"):
-            if ending:  # As Kubernetes writes it.
-                return value * 1024.0**power
+        if not ending:
             raise QuantityError(f"does {text!r} mean {value:g}{letter}B or {value:g}{letter}iB? Write which")
     if not unit:
         raise QuantityError(f"does {text!r} mean {value:g}GB, {value:g}MB or something else? Give the unit")
@@ -127,7 +116,7 @@ def parse_seconds(text: str) -> float:
 
 
 def time_unit_s(unit: str) -> float | None:
-    return TIME_UNITS_S.get(_TIME_WORDS.get(unit.lower(), unit.lower()))
+    return _TIME_UNITS_S.get(unit.lower())
 
 
 def parse_share(text: str) -> float:

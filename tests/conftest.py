@@ -11,6 +11,7 @@ from opentelemetry import context
 
 import meshtrace
 from meshtrace import faults
+from meshtrace import settings as settings_module
 from meshtrace.cli import COMMANDS, main
 from tests.support.canned_engine import CannedEngine
 from tests.support.clock import Clock
@@ -27,12 +28,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
-    """No setting or calibration of the machine's reaches a test, and the guard raises."""
+    """No setting or calibration of the machine's reaches a test, and the guard raises.
+
+    The analyser runs inside the tests' process, where it starts at once and can be given stand-ins.
+    """
     for name in tuple(os.environ):
         if name.startswith(("OTEL_", "MESHTRACE_")) and name != "MESHTRACE_DEV_CACHE":
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("MESHTRACE_CALIBRATE", "0")
+    monkeypatch.setattr(settings_module, "DEFAULT_ANALYSIS", "thread")  # Other processes keep the default.
     monkeypatch.setenv("NO_PROXY", ",".join(filter(None, (os.environ.get("NO_PROXY"), "127.0.0.1"))))
     monkeypatch.setattr(faults, "strict", True)
     faults.reset()
@@ -101,7 +106,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     # A module that is first imported during a test would keep that test's patched values for good.
-    for module in ("runtime.installation", "runtime.services", *(f"cli.{name}" for name in COMMANDS)):
+    for module in ("probe.installation", "analyser.main", *(f"cli.{name}" for name in COMMANDS)):
         importlib.import_module(f"meshtrace.{module}")
     gc.freeze()  # Every collection would otherwise walk all the libraries that the tests import.
 

@@ -10,10 +10,11 @@ from tests.support.traced import ROOT, read_journal, verdict
 
 ENGINE = """
 from meshtrace.engines.engine import Engine
+from meshtrace.engines.options import Option
 
 class Acme(Engine):
     name, title = "acme", "Acme"
-    settings = {"threads": "--tokenizer-threads"}
+    options = {"threads": Option("--tokenizer-threads")}
 
     def recognises(self, frame):
         return "acme_seconds" in frame
@@ -24,7 +25,7 @@ class Acme(Engine):
 ENGINE = Acme()
 """
 CAUSE = """
-from meshtrace.diagnosis.rule import Alert, Cause, Finding, Rule, Turn
+from meshtrace.diagnosis.rule import Alert, Cause, Finding, Rule, Order
 
 class SlowTokenizer(Rule):
     cause = Cause(
@@ -32,16 +33,16 @@ class SlowTokenizer(Rule):
         "scripted readings", Alert("SlowTokenizer", "Read Acme's log."),
     )
     phases = ("prefill",)
-    turn = Turn.STALLS - 1
+    order = Order.STALLS - 2
 
-    def claim(self, stretch):
-        return 0.9 * (stretch.engine.name == "acme")
+    def claim(self, interval):
+        return 0.9 * (interval.engine.name == "acme")
 
     def explain(self, claims):
         return Finding("it tokenised for long")
 
     def propose(self, claims):
-        yield claims.removal("tokenizer_threads", "Add threads" + claims.main.setting("threads"))
+        yield claims.removal("tokenizer_threads", "it has cores").by_setting(claims.main.change("threads", 4))
 
 RULES = (SlowTokenizer(),)
 """
@@ -56,7 +57,7 @@ meshtrace.flush(30)
 GENERATE = """
 from dashboards.generate import alerts, causes
 print(*(alert.summary for alert in alerts.alerts(10, 0.99) if alert.name == "SlowTokenizer"))
-print(causes.page(), causes.with_sampled_causes("key: meshtrace.bottleneck.cause\\n  values: []"))
+print(causes.page(), causes.with_sampled_verdicts("key: meshtrace.bottleneck.cause\\n  values: []"))
 """
 
 
@@ -80,8 +81,8 @@ def test_a_new_engine_and_a_new_cause_reach_the_verdict_the_report_and_the_alert
     assert verdict(entry) == ("prefill", "none", "slow_tokenizer")
 
     report = " ".join(python("-m", "meshtrace", "report", "journal.jsonl", "--html", "page.html").split())
-    assert "the tokenizer is slow" in report and "Acme:" in report
+    assert "the tokenizer is slow" in report and "Set --tokenizer-threads 4" in report
     assert "#123456" in (tmp_path / "page.html").read_text()
     generated = python("-c", GENERATE)
-    assert "is slow: the tokenizer is slow" in generated
-    assert "### slow_tokenizer" in generated and " slow_tokenizer," in generated.rpartition("values:")[2]
+    assert ": the tokenizer is slow" in generated
+    assert "### slow_tokenizer" in generated and "slow_tokenizer," in generated.rpartition("values:")[2]

@@ -1,11 +1,10 @@
-import threading
 import time
 
 import meshtrace
-from meshtrace import faults, limits, tracing
-from meshtrace.runtime import worker
-from meshtrace.tracing import spans
-from tests.support.scrapes import scrape, until
+from meshtrace import faults, limits, probe
+from meshtrace.analyser import explainer
+from meshtrace.probe import lifecycle, reporter, spans
+from tests.support.scrapes import until
 from tests.support.traced import Traced, verdict
 
 
@@ -32,21 +31,25 @@ def test_deep_nesting_needs_no_deep_recursion(traced):
     assert len(traced.one()["spans"]) == 3001
 
 
-def test_a_request_that_never_ends_times_out(traced, monkeypatch):
-    monkeypatch.setattr(limits, "REQUEST_AGE_S", 0.01)
-    monkeypatch.setattr(worker, "_TICK_S", 0)
-    with meshtrace.request("stuck"):
-        until(lambda: faults.dropped().get("request_age_limit"))
-    assert traced.one()["outcome"] == "timeout"
+def test_a_request_of_eighty_minutes_has_its_true_end(traced, clock):
+    clock.wait(-80 * 60)
+    with meshtrace.request("patient"):
+        probe.active.survey()
+        meshtrace.flush()
+        clock.wait(80 * 60)
+    assert (traced.one()["outcome"], round(traced.one()["duration_s"])) == ("accepted", 80 * 60)
 
 
-def test_an_idle_worker_wakes_for_the_next_request(monkeypatch, tmp_path):
-    monkeypatch.setattr(worker, "_TICK_S", 3600)
-    traced = Traced(tmp_path / "journal")
+def test_an_idle_probe_and_analyser_wake_for_the_next_request(monkeypatch, tmp_path):
+    monkeypatch.setattr(explainer, "_TICK_S", 3600)
+    monkeypatch.setattr(explainer, "_ACTIVE_S", 0.01)
+    monkeypatch.setattr(reporter, "_STATUS_EVERY_S", 3600)
+    traced, verdicts = Traced(tmp_path / "journal"), []
+    lifecycle.subscribe(verdicts.append)
     for count in (1, 2):
-        time.sleep(0.15)
+        time.sleep(0.3)
         meshtrace.request(lambda: None)()
-        until(lambda count=count: traced.path.read_text().count("\n") == count)
+        until(lambda count=count: len(verdicts) == traced.path.read_text().count("\n") == count)
 
 
 def test_open_requests_are_bounded(traced, monkeypatch):
@@ -54,18 +57,7 @@ def test_open_requests_are_bounded(traced, monkeypatch):
     stream = meshtrace.request(lambda: (yield 1))
     streams = [stream() for _ in range(5)]
     assert [next(one) for one in streams] == [1] * 5
-    assert (len(tracing.active.open_requests), faults.dropped()) == (2, {"open_request_limit": 3})
-
-
-def test_when_the_worker_falls_behind_every_request_is_still_counted(traced, monkeypatch):
-    monkeypatch.setattr(limits, "MEMORY_BYTES", 6000)
-    resume, process = threading.Event(), worker.Worker._process
-    monkeypatch.setattr(worker.Worker, "_process", lambda *arguments: resume.wait() and process(*arguments))
-    for _ in range(200):
-        meshtrace.request("answer")(lambda: None)()
-    resume.set()
-    assert len(traced.all()) == 200 - faults.dropped()["queue_full"] <= 20
-    assert scrape().value("meshtrace_requests_total") == 200
+    assert (len(probe.active.open_requests), faults.dropped()) == (2, {"open_request_limit": 3})
 
 
 def test_a_wall_clock_that_steps_changes_no_duration(traced, monkeypatch, clock):

@@ -35,6 +35,7 @@ PASSAGES = (
 )
 # These only store or fetch a value, for each token or chunk, where a guard would double the cost.
 STAMPS = (("calls", "token"), ("http_calls", "asking"), ("steps", "__init__"), ("patches", "argument"))
+STAMPS += (("notes", "get"), ("notes", "set"), ("notes", "pop"))
 
 # Putting the context back is the first thing that these do. A planted failure comes even before that.
 RESTORERS = (("context", "leave"), ("steps", "suspend"), ("steps", "finish"))
@@ -141,14 +142,13 @@ def test_a_failure_in_any_function_never_reaches_the_app(engine, traced, monkeyp
 @pytest.mark.parametrize(
     "target",
     [
-        "runtime.worker.build",
-        "runtime.worker.conclude",
+        "analyser.explainer.conclude",
         "discovery.service.Discovery.catch_up",
         "export.journal.Journal._line",
         "export.console.lines",
     ],
 )
-def test_a_failure_in_the_worker_is_counted_and_logged_once_and_it_goes_on(
+def test_a_failure_in_the_analyser_is_counted_and_logged_once_and_it_goes_on(
     tmp_path, monkeypatch, caplog, target
 ):
     monkeypatch.setattr(faults, "strict", False)

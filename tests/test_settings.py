@@ -4,7 +4,7 @@ import pytest
 
 import meshtrace
 from meshtrace import settings
-from tests.support.traced import read_journal
+from tests.support.traced import read_journal, run_python
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ from tests.support.traced import read_journal
         ("MESHTRACE_CONSOLE", "maybe", "true"),
         ("MESHTRACE_DISABLED", "maybe", "true"),
         ("MESHTRACE_MONITOR_URL", "gpu-host:9465", "http://host:port"),
-        ("OTEL_EXPORTER_OTLP_ENDPOINT", "ftp://user:secret@host", "http://host:port"),
+        ("MESHTRACE_MONITOR_URL", "ftp://user:secret@host", "http://host:port"),
     ],
 )
 def test_a_wrong_setting_is_named_with_what_it_accepts(monkeypatch, name, value, accepted):
@@ -35,18 +35,41 @@ def test_a_wrong_setting_is_named_with_what_it_accepts(monkeypatch, name, value,
     assert "secret" not in str(caught.value)
 
 
-def test_an_unsupported_protocol_is_named():
-    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318", "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}
-    with pytest.raises(ValueError, match="PROTOCOL must be grpc or http/protobuf"):
-        settings.resolve(env=env)
+@pytest.mark.parametrize(
+    ("endpoint", "protocol", "expected", "ignored"),
+    [
+        ("", "smoke", None, None),
+        ("http://host:4317", "", ("http://host:4317", "grpc"), None),
+        ("http://host:4318/", "", ("http://host:4318/v1/traces", "http/protobuf"), None),
+        ("http://host:4318", "http/json", ("http://host:4318/v1/traces", "http/protobuf"), "PROTOCOL"),
+        ("host:1", " GRPC", ("host:1", "grpc"), None),
+        ("dns:///host:1", "", ("dns:///host:1", "grpc"), None),
+        ("unix:///run/otlp", "grpc", ("unix:///run/otlp", "grpc"), None),
+        ("dns:///host:4317", "http/protobuf", None, "ENDPOINT"),
+        ("ftp://user:secret@host", "", None, "ENDPOINT"),
+        ("http://[secret", "grpc", None, "ENDPOINT"),
+    ],
+)
+def test_an_otlp_endpoint_and_protocol_are_understood_or_ignored_with_a_warning(
+    caplog, endpoint, protocol, expected, ignored
+):
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
+    target = settings.resolve(env=env).traces
+    assert (target and (target.endpoint, target.protocol)) == expected
+    warned = [message.split()[1] for message in caplog.messages]
+    assert warned == ([f"OTEL_EXPORTER_OTLP_{ignored}"] if ignored else []) and "secret" not in caplog.text
 
 
-def test_nothing_is_exported_without_an_endpoint_and_the_port_picks_the_protocol():
-    assert settings.resolve(env={}).traces is None
-    assert (
-        settings.resolve(env={"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4317"}).traces.protocol
-        == "grpc"
-    )
+def test_an_unprintable_service_name_in_the_standard_variable_is_ignored(caplog):
+    assert settings.resolve(env={"OTEL_SERVICE_NAME": "a\tb"}).service_name == "unknown_service"
+    assert "OTEL_SERVICE_NAME is ignored" in caplog.text
+
+
+def test_a_disabled_sdk_means_silence_unless_the_console_is_asked_for():
+    env = {"OTEL_SDK_DISABLED": "TRUE", "OTEL_EXPORTER_OTLP_ENDPOINT": "nonsense"}
+    done = run_python("import meshtrace; meshtrace.init(); meshtrace.request(lambda: 0)()", **env)
+    assert done.stderr == ""
+    assert settings.resolve(env=env, console=True).console
 
 
 def test_an_argument_wins_and_a_second_init_is_harmless(tmp_path, monkeypatch):

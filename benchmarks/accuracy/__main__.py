@@ -4,21 +4,26 @@ It needs an idle machine.
 """
 
 import argparse
+import contextlib
 import os
 import shutil
 import statistics
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import meshtrace
 from benchmarks.accuracy import app_plants, subjects  # noqa: F401 (it adds its plants)
 from benchmarks.accuracy.limits import NotAllowedError
 from benchmarks.accuracy.plants import PLANTS
+from benchmarks.accuracy.rivals import RivalProcess
 from benchmarks.accuracy.through_proxy import Proxies
 from benchmarks.accuracy.trials import Advice, median_s, run_trial
 from meshtrace.cli import main as command
 from meshtrace.hardware import calibration
+from tests.support.analysers import analysers
+from tests.support.scrapes import until
 
 _CONFIRMING_RATIO = 1.25  # Removing the cause must make the request this many times as fast.
 
@@ -31,7 +36,7 @@ def print_trial(name, plant, size, trial):
         advice = f"{advice.action} promised {promise}, gave {advice.gained_s:.2f}{miss}"
     right = sum(run.cause_right for run in trial.planted)
     print(
-        f"{name:14} {plant.kind:24} {'full' if size == 1 else 'third':5} "
+        f"{name:14} {plant.kind:24} {'full' if size == 1 else 'third':5} {trial.rivals:8} "
         f"{right:2}/{len(trial.planted)} right; "
         f"{slow_s:5.2f} s, {fast_s:.2f} without{'' if confirmed(trial) else ' NOT CONFIRMED'}; {advice}",
         flush=True,
@@ -55,11 +60,14 @@ def print_verdicts(trials):
         one_cause = len({cause for _, cause in plant.verdicts}) == 1
         kind = "Mixtures" if plant.mixture else "Healthy, either of two causes"
         title = f"One cause, {'full' if size == 1 else 'a third of the'} size" if one_cause else kind
+        if trial.rivals:
+            title = f"Rivals in another process, {trial.rivals}"
         groups["The app's side" if plant.app_side else title] += trial.planted
         groups["Healthy, either of two causes"] += trial.control if plant.healthy_control else []
     print()
     for title in sorted(groups):
-        print_scores(title, groups[title])
+        if groups[title]:
+            print_scores(title, groups[title])
     if not Proxies.current:
         served = (
             trial for plant, _, trial in trials if plant.is_the_engine_s and trial.engine != "transformers"
@@ -68,7 +76,8 @@ def print_verdicts(trials):
             print_scores("The plants that --proxy runs", planted)
     elif planted := [run for *_, trial in trials for run in trial.planted]:
         print_scores("The plants, without their controls", planted)
-    print_scores("All", [run for runs in groups.values() for run in runs])
+    if every := [run for runs in groups.values() for run in runs]:
+        print_scores("All", every)
     if ours := groups.get("The app's side"):
         print(f"Of the app's side, blamed on the engine: {sum(run.blames_the_engine for run in ours)}")
     print("Target: cause right 95%, confident and wrong under 1%\n")
@@ -99,21 +108,38 @@ def main():
     parser.add_argument("--size", choices=("full", "third"), action="append")
     parser.add_argument("--journal")
     parser.add_argument("--proxy", action="store_true", help="the engine's plants, through `meshtrace proxy`")
+    parser.add_argument(
+        "--many",
+        action="store_true",
+        help="the engine's plants at full size, in 12 conversations, with rivals in another process",
+    )
+    parser.add_argument("--rivals", choices=("traced", "untraced"), action="append", help="with --many")
     arguments = parser.parse_args()
+    if arguments.many and arguments.proxy:
+        parser.error("--many and --proxy cannot be combined")
     if not calibration.load().dram_bytes_per_s and command(["calibrate"]):
         return 1
-    sizes = [1 if size == "full" else 1 / 3 for size in arguments.size or ("full", "third")]
+    sizes = [
+        1 if size == "full" else 1 / 3 for size in arguments.size or ("full", "third")[: 2 - arguments.many]
+    ]
     with tempfile.TemporaryDirectory() as cache:  # With the calibration, and with no baseline of another run.
         measured, os.environ["XDG_CACHE_HOME"] = calibration.path(), cache
         calibration.path().parent.mkdir()
         shutil.copy(measured, calibration.path())
+        settings = {"service_name": "accuracy", "console": False, "journal": arguments.journal}
         if not arguments.proxy:
-            meshtrace.init(service_name="accuracy", console=False, journal=arguments.journal)
-        with Proxies(cache) as proxies:
+            meshtrace.init(**settings)
+        with Proxies(cache) as proxies, contextlib.ExitStack() as stack:
+            subjects.Served.conversation = 0 if arguments.many else None
+            processes = {}
+            for kind in arguments.rivals or ("traced", "untraced") if arguments.many else ():
+                processes[kind] = RivalProcess(settings if kind == "traced" else None)
+                stack.callback(processes[kind].close)
             Proxies.current = proxies if arguments.proxy else None
             names = arguments.engine or subjects.ENGINES
-            trials = [one for name in names for one in run_on(name, arguments, sizes)]
+            trials = [one for name in names for one in run_on(name, arguments, sizes, processes)]
         meshtrace.shutdown()
+        until(lambda: not analysers())  # A proxy's outlives it, and saves its baselines in this folder.
     # A plant that slowed nothing has no known cause to score. Its advice was still given, and counts.
     print_verdicts([one for one in trials if confirmed(one[2])])
     print_advice(trials)
@@ -122,19 +148,30 @@ def main():
     return 0
 
 
-def run_on(name, arguments, sizes):
+def run_on(name, arguments, sizes, processes):
     plants = [
         one for one in PLANTS if name in one.engines and one.kind.startswith(tuple(arguments.kind or [""]))
     ]
-    if arguments.proxy:
+    if arguments.many and not arguments.kind:
+        plants = [one for one in plants if not one.own_server]
+    if arguments.proxy or arguments.many:
         plants = [one for one in plants if one.is_the_engine_s and name != "transformers"]
     if not plants:
         return
     with subjects.start(name) as engine:
-        for plant, size in ((one, size) for one in plants for size in sizes if size == 1 or one.small_too):
+        cases = [
+            (plant, size, rivals)
+            for plant in plants
+            for size in sizes
+            if size == 1 or plant.small_too
+            for rivals in (processes if processes and plant.has_rivals else [""])
+        ]
+        for plant, size, rivals in cases:
             engine.ask()
+            RivalProcess.current = processes.get(rivals)
             try:
-                trial = run_trial(plant, engine, size, arguments.runs)
+                trial = run_trial(plant, engine, size, arguments.runs, take_advice=not arguments.many)
+                trial = replace(trial, rivals=rivals)
             except NotAllowedError as error:
                 print(f"{name:14} {plant.kind:18} left out: {error}")
                 continue

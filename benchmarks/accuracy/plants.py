@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import meshtrace
-from benchmarks.accuracy import limits, registry
+from benchmarks.accuracy import limits, registry, rivals
 from benchmarks.accuracy.subjects import ESSAY, Served
 from meshtrace.diagnosis.readings.observe import ENGINE_PHASES
 from tests.support import real_engines
@@ -29,6 +29,8 @@ BATCHING = ("llama-server-4", "vllm")
 LONE = (*IN_TURN, "transformers", "vllm")
 # Whether memory or arithmetic binds a healthy decode depends on the host, and cannot be planted.
 HEALTHY = (("decode", "saturated"), ("decode", "compute"))
+RIVALS_CAUSES = ("overload", "batching", "prefill_interference")
+CONVERSATIONS = 12
 _FEW_TOKENS = 6  # For a plant outside decode, whose own phase must be the longest.
 _random = random.Random()
 
@@ -48,6 +50,12 @@ class Setup:
         self.offered.add(action)
         return amount * self.size / (2 if self.taken == action else 1)
 
+    def rivals(self, count):
+        """How many are left. On a CPU the limit is one call, and one more replica halves the callers."""
+        left = {"move_agent": 0, "separate_prompts": 0, "limit_agent": 1, "more_replicas": (count - 1) // 2}
+        self.offered |= left.keys()
+        return 0 if self.control else left.get(self.taken, count)
+
     def tokens(self, engine, times=1):
         return max(round(engine.short_tokens * times * self.size), 6)
 
@@ -65,11 +73,16 @@ class Plant:
     small_too: bool = True  # It is planted again at a third of its size.
     healthy_control: bool = True  # Without the cause, the request is a plain short answer.
     app_side: bool = False
+    own_server: bool = False  # It starts one, which takes long.
     names: str = ""  # What the verdict's detail or its warnings must name.
 
     @property
     def is_the_engine_s(self):
         return all(phase in ENGINE_PHASES for phase, _ in self.verdicts)
+
+    @property
+    def has_rivals(self):
+        return self.is_the_engine_s and any(cause in RIVALS_CAUSES for _, cause in self.verdicts)
 
 
 PLANTS: list[Plant] = []
@@ -112,6 +125,19 @@ def _(engine, setup):
     yield from _stamped(engine, setup)
 
 
+@plant("pushed out", ("ollama",), ("prefill", "prefix_cache_miss"), small_too=False, healthy_control=False)
+def _(engine, setup):
+    """Conversations take turns at an engine that keeps the cache of one."""
+    histories = [
+        [statement(engine.long_lines // 2), "Noted."] for _ in range(1 if setup.control else CONVERSATIONS)
+    ]
+    for history in histories:
+        engine.ask(tokens=1, history=history)
+    for history in itertools.cycle(histories):
+        history += [ESSAY, "1. Start."]
+        yield lambda history=history: engine.ask(tokens=_FEW_TOKENS, history=history)
+
+
 @plant("cached prefix", ("vllm",), ("prefill", "compute"), small_too=False, healthy_control=False)
 def _(engine, setup):
     """Most of the prompt is a hit, and the rest of its last block is no miss."""
@@ -126,7 +152,7 @@ def _(engine, setup):
         engine.ask(tokens=setup.tokens(engine))
 
     while True:
-        with others(3 * setup.lacks("more_replicas"), ask):
+        with others(setup.rivals(3), ask):
             yield ask
 
 
@@ -145,7 +171,7 @@ def _(engine, setup):
         engine.ask(statement(round(engine.long_lines * 1.5 * setup.size)) + ESSAY, 1)
 
     while True:
-        with others(2 * setup.lacks("separate_prompts"), long_prompt, head_start_s=0):
+        with others(setup.rivals(2), long_prompt, head_start_s=0):
             yield lambda: engine.ask(tokens=setup.tokens(engine, 2) + 16)
 
 
@@ -160,7 +186,7 @@ def _(engine, setup):
         engine.ask(statement(round(engine.long_lines * 2 * setup.size)) + ESSAY, 1)
 
     while True:
-        with others(setup.lacks("separate_prompts"), long_prompt, head_start_s=0.15):
+        with others(setup.rivals(1), long_prompt, head_start_s=0.15):
             yield lambda: engine.ask(tokens=6)
 
 
@@ -168,12 +194,19 @@ def _(engine, setup):
 def _(engine, setup):
     tokens = setup.tokens(engine, 2)
     while True:
-        callers = engine.crowd * setup.lacks("more_replicas")
+        callers = setup.rivals(engine.crowd)
         with others(callers, lambda: engine.ask(tokens=tokens + 8 * engine.crowd + 8), engine.prefill_s):
             yield lambda: engine.ask(tokens=tokens)
 
 
-@plant("preemption", ("vllm",), ("decode", "kv_preemption"), small_too=False, healthy_control=False)
+@plant(
+    "preemption",
+    ("vllm",),
+    ("decode", "kv_preemption"),
+    own_server=True,
+    small_too=False,
+    healthy_control=False,
+)
 def _(engine, setup):
     """Each sequence outgrows its first block. The last to arrive is evicted until the others have ended."""
     few_blocks = real_engines.vllm("--num-gpu-blocks-override", "6", "--max-model-len", "512")
@@ -185,7 +218,7 @@ def _(engine, setup):
                 yield lambda: served.ask(statement(4) + ESSAY, 36, stream=True)
 
 
-@plant("weight format", ("llama-server",), *HEALTHY, small_too=False)
+@plant("weight format", ("llama-server",), *HEALTHY, own_server=True, small_too=False)
 def _(engine, setup):
     """Both formats have run on this host, and the slower one is in use."""
     with real_engines.llama_server(kind="F16") as server:
@@ -254,7 +287,7 @@ def _(engine, setup):
             yield lambda: engine.ask(tokens=setup.tokens(engine))
 
 
-@plant("throttled download", ("ollama",), ("model_load", "download"), small_too=False)
+@plant("throttled download", ("ollama",), ("model_load", "download"), own_server=True, small_too=False)
 def _(_engine, setup):
     with (
         tempfile.TemporaryDirectory() as models,
@@ -284,7 +317,7 @@ def _(engine, setup):
             yield lambda: engine.ask(tokens=setup.tokens(engine))
 
 
-@plant("paging", ("llama-server",), ("decode", "paging"), small_too=False)
+@plant("paging", ("llama-server",), ("decode", "paging"), own_server=True, small_too=False)
 def _(_engine, setup):
     # A copy, so that its pages are read by this engine, and are charged to its limit.
     with tempfile.TemporaryDirectory(dir=real_engines.CACHE) as folder, limits.memory() as group:
@@ -340,8 +373,8 @@ def _(engine, setup):
 
     while True:
         with (
-            others(2 * setup.lacks("more_replicas"), lambda: engine.ask(tokens=80)),
-            others(setup.lacks("separate_prompts"), long_prompt, head_start_s=0),
+            others(setup.rivals(2), lambda: engine.ask(tokens=80)),
+            others(setup.rivals(1), long_prompt, head_start_s=0),
         ):
             yield lambda: engine.ask(tokens=64)
 
@@ -401,7 +434,13 @@ def _hogs(count, duty=1):
 @contextlib.contextmanager
 def others(count, ask, head_start_s=0.04):
     """Other callers, each in a request of its own."""
-    threads = [threading.Thread(target=meshtrace.request("other")(ask)) for _ in range(count)]
+
+    def as_a_rival():
+        rivals.is_a_rival.set(True)
+        with contextlib.nullcontext() if rivals.RivalProcess.current else meshtrace.request(rivals.AGENT):
+            ask()
+
+    threads = [threading.Thread(target=as_a_rival) for _ in range(count)]
     for thread in threads:
         thread.start()
         time.sleep(head_start_s)

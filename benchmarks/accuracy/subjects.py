@@ -7,6 +7,7 @@ import json
 
 import httpx
 
+from benchmarks.accuracy.rivals import RivalProcess, is_a_rival
 from benchmarks.accuracy.through_proxy import Proxies
 from tests.support import real_engines
 
@@ -16,6 +17,8 @@ ENGINES = ("ollama", "llama-server", "llama-server-4", "transformers", "vllm")
 
 class Served:
     """Calls alternate between streamed and whole replies."""
+
+    conversation = None  # Its number, where the requests take turns among several.
 
     def __init__(self, name, server):
         self.name = name
@@ -31,9 +34,12 @@ class Served:
         fresh = httpx.Limits(max_keepalive_connections=0)
         self._client = httpx.Client(base_url=url, timeout=600, trust_env=False, limits=fresh)
 
-    def ask(self, prompt=ESSAY, tokens=None, stream=None, stop=(), **options):
+    def ask(self, prompt=ESSAY, tokens=None, stream=None, stop=(), history=None, **options):
         stream = next(self._streams) if stream is None else stream
-        body = {"messages": [{"role": "user", "content": prompt}], "stream": stream}
+        if history is None and self.conversation is not None and not is_a_rival.get():
+            history, prompt = [prompt, "Who asks?"], f"Customer {self.conversation}. {ESSAY}"
+        turns = zip(itertools.cycle(("user", "assistant")), (*(history or ()), prompt))
+        body = {"messages": [{"role": role, "content": text} for role, text in turns], "stream": stream}
         tokens = tokens or self.short_tokens
         if self.name == "ollama":
             options |= {"num_predict": tokens, "temperature": 0, **({"stop": stop} if stop else {})}
@@ -43,15 +49,20 @@ class Served:
 
     def ending_after(self, tokens):
         """An answer that is not cut off: it stops at a phrase that it first writes after so many tokens."""
-        lines = (line.removeprefix("data: ") for line in self.ask(tokens=tokens, stream=True).iter_lines())
+        lines = (
+            line.removeprefix("data: ")
+            for line in self.ask(tokens=tokens, stream=True, history=()).iter_lines()
+        )
         frames = [json.loads(line) for line in lines if line.startswith("{")]
         deltas = (frame.get("message") or frame["choices"][0]["delta"] for frame in frames)
         text = "".join(delta.get("content") or "" for delta in deltas)
         endings = (text[-length:] for length in range(4, len(text) + 1))
         phrase = next(ending for ending in endings if text.find(ending) == len(text) - len(ending))
-        return functools.partial(self.ask, tokens=tokens + 2, stop=[phrase])
+        return functools.partial(self.ask, tokens=tokens + 2, stop=[phrase], history=())
 
     def post(self, path, **body):
+        if RivalProcess.current and is_a_rival.get():
+            return RivalProcess.current.post(self.server.url + path, {"model": self.model, **body})
         headers = Proxies.current and Proxies.current.headers(self.server)
         return self._client.post(path, json={"model": self.model, **body}, headers=headers).raise_for_status()
 
@@ -98,7 +109,7 @@ def start(name):
     servers = {
         "ollama": real_engines.ollama,
         "llama-server": real_engines.llama_server,
-        "llama-server-4": functools.partial(real_engines.llama_server, "-np", "4", "-c", "8192"),
+        "llama-server-4": functools.partial(real_engines.llama_server, default_flags=True),
         "vllm": real_engines.vllm,
     }
     with servers[name]() as server:

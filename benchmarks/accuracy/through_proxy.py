@@ -34,7 +34,8 @@ class Proxies(contextlib.ExitStack):
     def headers(self, server):
         if session := _session.get():
             self._last = self._running[server.url][2]
-        return {"User-Agent": "curl/8", **({"X-Session-Id": session} if session else {})}
+        joined = session and {"X-Session-Id": session, "traceparent": f"00-{session}-{session[:16]}-01"}
+        return {"User-Agent": "curl/8", **(joined if session else {})}
 
     @contextlib.contextmanager
     def request(self, _name):

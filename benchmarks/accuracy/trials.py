@@ -1,6 +1,7 @@
 """Runs one plant: as planted, with its cause removed, and after its first action."""
 
 import contextlib
+import itertools
 import statistics
 import sys
 import time
@@ -8,13 +9,17 @@ from collections import Counter
 from dataclasses import dataclass
 
 import meshtrace
-from benchmarks.accuracy.plants import HEALTHY, Setup
+from benchmarks.accuracy.plants import CONVERSATIONS, HEALTHY, RIVALS_CAUSES, Setup
+from benchmarks.accuracy.rivals import AGENT, RivalProcess
+from benchmarks.accuracy.subjects import Served
 from benchmarks.accuracy.through_proxy import Proxies
 from meshtrace.diagnosis.readings.observe import ENGINE_PHASES
+from meshtrace.records.timeline import UNTRACED
 from meshtrace.records.verdict import Diagnosis
 
 _LEAST_SHARE_IN_A_MIXTURE = 0.05
 _FUTILE_SHARE = 0.1
+_conversations = itertools.cycle(range(CONVERSATIONS))
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Run:
     verdicts: tuple[tuple[str, str], ...]
     mixture: bool
     names: str
+    rival: str | None = None  # The subject that a verdict on other calls' work must have.
 
     @property
     def phase_right(self):
@@ -39,6 +45,8 @@ class Run:
         )
         named = any(self.names in text for text in (self.diagnosis.detail, *self.diagnosis.warnings))
         verdict = self.diagnosis.phase, self.diagnosis.cause
+        if self.rival and self.diagnosis.cause in RIVALS_CAUSES:
+            named &= self.diagnosis.subject == self.rival
         return verdict in self.verdicts and named and (shown or not self.mixture)
 
     @property
@@ -74,18 +82,21 @@ class Trial:
     control: list[Run]
     advice: Advice | str  # Or why there is none to check.
     futile_was_true: bool | None  # None where nothing was said not to help.
+    rivals: str = ""  # "traced" or "untraced", where they are in another process.
 
 
 def median_s(runs):
     return statistics.median(run.duration_s for run in runs)
 
 
-def run_trial(plant, engine, size, count):
+def run_trial(plant, engine, size, count, *, take_advice=True):
     """The control comes first: a service is usually healthy before it is not."""
     few = max(count // 2, 1)
     control = _measure(plant, engine, Setup(size, control=True), few)
     setup = Setup(size)
     planted = _measure(plant, engine, setup, count)
+    if not take_advice:
+        return Trial(engine.name, planted, control, "its action was not tried", None)
 
     def gain_s(action):
         return median_s(planted) - median_s(_measure(plant, engine, Setup(size, taken=action), few))
@@ -121,19 +132,33 @@ def _measure(plant, engine, setup, count):
     verdicts, runs = HEALTHY if setup.control else plant.verdicts, []
     variant = setup.taken or ("control" if setup.control else "planted")
     name = f"{plant.kind} on {engine.name}, size {setup.size:.2g}, {variant}"
+    process = RivalProcess.current
+    rival = UNTRACED if process and not process.is_traced else AGENT
     with contextlib.closing(plant.works(engine, setup)) as works:
         next(works)()  # Not judged: it sets up what the later runs find in the engine's caches.
         for _ in range(count):
             work = next(works)
+            session = {}
+            if Served.conversation is not None:
+                Served.conversation = next(_conversations)
+                session = {"session": f"conversation {Served.conversation}"}
             started = time.monotonic()
-            with (Proxies.current or meshtrace).request(name) as request:
+            with (Proxies.current or meshtrace).request(name, **session) as request:
                 work()
             duration_s, planted = time.monotonic() - started, not setup.control
             run = Run(
-                duration_s, request.diagnosis, verdicts, plant.mixture and planted, plant.names * planted
+                duration_s,
+                request.diagnosis,
+                verdicts,
+                plant.mixture and planted,
+                plant.names * planted,
+                rival if plant.has_rivals and planted and not Proxies.current else None,
             )
             runs.append(run)
             if judged and not run.cause_right:
                 parts = ", ".join(f"{one.cause} {one.seconds:.2f}" for one in run.diagnosis.breakdown[:4])
-                print(f"    miss ({name}): {run.diagnosis.summary}: {parts}", file=sys.stderr)
+                print(
+                    f"    miss ({name}): {run.diagnosis.summary} ({run.diagnosis.subject}): {parts}",
+                    file=sys.stderr,
+                )
     return runs

@@ -1,4 +1,4 @@
-"""Checks the cost model and the GPU verdicts against published runs. See docs/cost-model.md."""
+"""Checks the cost model and the GPU verdicts against published runs. See meshtrace/performance/README.md."""
 
 import argparse
 import statistics
@@ -57,6 +57,8 @@ def check(folder):
         report("  with no layer count", unmeasured(primary, constants, only_bytes=True)),
         report("  batches", unmeasured([run for run in batched if run.is_primary], constants)),
         report("  transformers", unmeasured(eager, constants)),
+        report("another model on a card that was learnt", predictions.after_learning(primary, constants)),
+        report("  the same, without learning", predictions.after_learning(primary, constants, learn=False)),
         report("a change on the same card", (case for cases in same_card.values() for case in cases), 0.1),
         *(report(f"  of the {name}", cases) for name, cases in same_card.items()),
         report("another card", changes(primary, constants, "gpu"), 0.2),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import permutations
 
-from meshtrace.performance.step_cost import changed_step_s, expected_step_s
+from meshtrace.performance.step_cost import attained_share, changed_step_s, expected_step_s
 
 _COLUMNS = ("set", "variant", "engine", "gpu", "gpu_count", "model", "quant", "context", "batch")
 _HIGHEST_CLOCK_MHZ = 2100  # Of the one card whose power was capped.
@@ -32,6 +32,14 @@ def changes(runs, constants, column, setup=lambda run: (run.step, run.device)):
     for before, after in pairs(runs, column):
         estimate = changed_step_s(before.step_s, setup(before), setup(after), constants[after.source])
         yield after.source, estimate, after.step_s
+
+
+def after_learning(runs, constants, *, learn=True):
+    """A model's step, once another model or format has shown what the card attains."""
+    for before, after in (*pairs(runs, "model"), *pairs(runs, "quant")):
+        if share := attained_share(before.step_s, before.step, before.device, constants[after.source]):
+            device = replace(after.device, learnt_share=share if learn else None)
+            yield after.source, expected_step_s(after.step, device, constants[after.source]), after.step_s
 
 
 def at_its_clock(run):

@@ -1,5 +1,7 @@
 """Gives a published run to the real diagnosis, as the readings that it would have produced."""
 
+from dataclasses import replace
+
 from benchmarks.gpu_data import predictions
 from meshtrace.diagnosis import assess
 from meshtrace.diagnosis.what_if import Change, predict
@@ -28,6 +30,8 @@ def what_if(pairs):
 
 def _assessed(run, busy, only_bytes):
     facts = ModelFacts(run.facts.step_bytes) if only_bytes else run.facts
+    if run.device.tensor_parallel:
+        facts = replace(facts, settings={"--tensor-parallel-size": str(run.device.gpus)})
     call = ModelCall(
         "vllm" if run.device.tensor_parallel else run.row["engine"],
         "chat",

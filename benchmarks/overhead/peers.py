@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import psutil
 
+from tests.support.analysers import analysers
 from tests.support.otlp_sink import OtlpSink
 from tests.support.real_engines import CACHE
 from tests.support.traced import ROOT
@@ -43,7 +44,8 @@ _TURN_S = 1.5
 class Cost(NamedTuple):
     """Seconds for a request."""
 
-    cpu_s: float
+    app_cpu_s: float
+    cpu_s: float  # Of all processes.
     caller_cpu_s: float
     caller_wait_s: float
 
@@ -73,7 +75,7 @@ class _Engine(BaseHTTPRequestHandler):
 
 def _environment(name):
     python = CACHE / "peers" / name / "bin" / "python"
-    uv = [sys.executable, "-m", "uv", "--quiet"]
+    uv = [sys.executable, "-m", "uv", "--quiet", "--cache-dir", CACHE / "uv"]
     if not python.exists():
         subprocess.run([*uv, "venv", "--python", sys.executable, python.parents[1]], check=True)
     client = f"openai=={importlib.metadata.version('openai')}"
@@ -118,13 +120,15 @@ def _cost(process):
 
 
 def _round(process, untraced, untraced_waits_s):
-    """What a tracer adds: CPU for a chunk, latency with each engine, and CPU at many chunks."""
+    """What a tracer adds: latency with each engine, CPU in the app and in all processes, and memory."""
     few, many = (Cost(*map(operator.sub, *_turn([process, untraced], chunks))) for chunks in (FEW, MANY))
     latencies_ms = [
         (few.caller_cpu_s + own_s - base_s) * 1e3
         for own_s, base_s in zip(_waits_s(process), untraced_waits_s, strict=True)
     ]
-    return (many.cpu_s - few.cpu_s) / (3 * (MANY - FEW)) * 1e6, *latencies_ms, many.cpu_s * 1e3
+    own_mb, base_mb = (psutil.Process(one.pid).memory_info().rss / 1e6 for one in (process, untraced))
+    cpu_ms = [one_s * 1e3 for cost in (few, many) for one_s in (cost.app_cpu_s, cost.cpu_s)]
+    return *latencies_ms, *cpu_ms, own_mb - base_mb
 
 
 def _waits_s(process):
@@ -138,6 +142,7 @@ def _rounds(count):
         engine.handle_error = lambda *_: None
         Thread(target=engine.serve_forever, daemon=True).start()
         folder, processes, sinks = stack.enter_context(tempfile.TemporaryDirectory()), {}, {}
+        os.environ["XDG_CACHE_HOME"] = folder
         for name in TRACERS:
             sinks[name] = stack.enter_context(OtlpSink())
             command = [
@@ -160,6 +165,8 @@ def _rounds(count):
             untraced_waits_s = _waits_s(untraced)
             for name in order.sample(list(processes), len(processes)):
                 rounds[name].append(_round(processes[name], untraced, untraced_waits_s))
+        (analyser,) = analysers()
+        print(f"The analyser has {analyser.memory_info().rss / 1e6:.0f} MB, once for all workers.")
         return rounds
 
 
@@ -167,19 +174,23 @@ def compare(count):
     rounds = _rounds(count)
     print(f"\nAdded to a request of 3 streamed calls and 2 tools: median (quartiles) of {count} rounds\n")
     latencies = " | ".join(f"Latency with {one_s * 1e3:g} ms calls, ms" for one_s in (INSTANT_S, QUICK_S))
-    print(f"| Tracer | CPU for a chunk, µs | {latencies} | CPU at {MANY} chunks a call, ms |")
-    print("|---|---|---|---|---|")
+    cpu = " | ".join(f"CPU in {where}, {n} chunks, ms" for n in (FEW, MANY) for where in ("the app", "all"))
+    print(f"| Tracer | {latencies} | {cpu} | Memory in the app, MB |")
+    print("|---" * 8 + "|")
     medians = {}
     for name, added in rounds.items():
         quartiles = [statistics.quantiles(column, n=4) for column in zip(*added, strict=True)]
         medians[name] = [middle for _, middle, _ in quartiles]
-        cells = " | ".join(f"{middle:.1f} ({low:.1f} to {high:.1f})" for low, middle, high in quartiles)
+        cells = " | ".join(f"{middle:.2f} ({low:.2f} to {high:.2f})" for low, middle, high in quartiles)
         print(f"| {TRACERS[name][0]} {_version(name)} | {cells} |")
 
     ours = medians.pop("meshtrace")
     best = map(min, zip(*medians.values(), strict=True))
-    chunk, instant, quick, total = map(operator.truediv, ours, best)
-    yield "Added for a streamed chunk, over the best peer's", chunk, 0.25
+    instant, quick, app_few, all_few, app_many, all_many, memory = map(operator.truediv, ours, best)
+    yield f"CPU in the app's process at {MANY} chunks a call, over the best peer's", app_many, 0.5
+    yield f"CPU in all processes at {MANY} chunks a call, over the best peer's", all_many, 1.2
+    yield f"CPU in the app's process at {FEW} chunks a call, over the best peer's", app_few, 0.5
+    yield f"CPU in all processes at {FEW} chunks a call, over the best peer's", all_few, 1.2
     yield f"Added to the caller with {INSTANT_S * 1e3:g} ms calls, over the best peer's", instant, 0.5
     yield f"Added to the caller with {QUICK_S * 1e3:g} ms calls, over the best peer's", quick, 0.5
-    yield "Total CPU for a request, over the best peer's", total, 0.8
+    yield "Memory added to a worker, over the best peer's", memory, 1

@@ -65,14 +65,19 @@ def idle():
     source = """
         import time, meshtrace
         meshtrace.init()
+        from tests.support.analysers import analyser_cpu_s
         meshtrace.request(lambda: None)()
         time.sleep(3)
-        cpu_s = time.process_time()
+        cpu_s = time.process_time() + analyser_cpu_s()
         time.sleep(20)
-        print((time.process_time() - cpu_s) / 20 * 100)
+        print((time.process_time() + analyser_cpu_s() - cpu_s) / 20 * 100)
     """
     with OtlpSink() as sink:
-        yield "An idle app, in percent of one core", float(run_python(source, **sink.env).stdout), 0.3
+        yield (
+            "An idle app and its analyser, in percent of one core",
+            float(run_python(source, **sink.env).stdout),
+            0.3,
+        )
 
 
 def exiting():

@@ -65,7 +65,7 @@ def start():
 
         meshtrace.init()
 
-        def flush_with_nothing_shed():
+        def flush_with_nothing_shed():  # The count of spans at the sink shows that of the analyser.
             assert meshtrace.flush() and not meshtrace.faults.dropped(), meshtrace.faults.dropped()
 
         return meshtrace.request, meshtrace.tool, flush_with_nothing_shed
@@ -96,19 +96,23 @@ def answer(chunks, engine_s):
                     pass
 
 
-def flush_cpu_s():
-    before_s = time.process_time()
-    flush()
-    return time.process_time() - before_s
+def cpu_s():
+    """Of this process, and of all the tracer's processes."""
+    own_s = all_s = time.process_time()
+    if TRACER == "meshtrace":
+        analyser = sys.modules["meshtrace"].probe.running.reporter.channel.welcome.pid
+        all_s += time.clock_gettime(~analyser << 3 | 2)  # Linux's clock for another process.
+    return own_s, all_s
 
 
 for line in sys.stdin:
     chunks, engine_s, duration_s = json.loads(line)
-    count, started, caller_s, cpu_s = 0, time.perf_counter(), time.thread_time(), time.process_time()
+    count, started, caller_s, before = 0, time.perf_counter(), time.thread_time(), cpu_s()
     while time.perf_counter() - started < duration_s:
         answer(chunks, engine_s)
         count += 1
     wall_s, caller_s = time.perf_counter() - started, time.thread_time() - caller_s
     # What the requests left undone counts. What any flush costs, as the second one shows, does not.
-    cpu_s = time.process_time() - cpu_s + flush_cpu_s() - flush_cpu_s()
-    print("round", json.dumps([cpu_s / count, caller_s / count, (wall_s - caller_s) / count]), flush=True)
+    flushed, again = (flush(), cpu_s())[1], (flush(), cpu_s())[1]
+    used_s = [2 * first - start - second for start, first, second in zip(before, flushed, again, strict=True)]
+    print("round", json.dumps([one / count for one in (*used_s, caller_s, wall_s - caller_s)]), flush=True)

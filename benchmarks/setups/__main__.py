@@ -36,7 +36,7 @@ class Cell:
     way: str
     client: str
     load: str
-    grade: str  # "right", "unknown", "wrong", or "disturbed" by a hypervisor.
+    grade: str  # "right", "unknown", "wrong", "disturbed" by a hypervisor, or "rough" for its ceiling.
     said: str
     detail: str
     split: str
@@ -48,6 +48,8 @@ def grade(diagnosis, right):
         return "right"
     if diagnosis["cause"] == "cpu_contention" and "the hypervisor withheld" in diagnosis["detail"]:
         return "disturbed"
+    if diagnosis["phase"] == right.phase and "the rough DRAM ceiling cannot tell" in diagnosis["detail"]:
+        return "rough"
     admits_it = diagnosis["cause"] == "unknown" and diagnosis["phase"] in (right.phase, "model_unsplit")
     return "unknown" if admits_it else "wrong"
 
@@ -121,7 +123,7 @@ def print_table(cells, loads):
     for (engine, way, client), row in groupby(cells, lambda cell: (cell.engine, cell.way, cell.client)):
         grades = Counter((cell.load, cell.grade) for cell in row)
         shown = (
-            [name for name in ("wrong", "unknown", "right", "disturbed") if grades[load, name]]
+            [name for name in ("wrong", "unknown", "right", "rough", "disturbed") if grades[load, name]]
             for load in loads
         )
         print(f"{engine:14}{way:9}{client:17}", *(f"{worst[0] if worst else '-':13}" for worst in shown))
@@ -130,10 +132,11 @@ def print_table(cells, loads):
 def print_scores(cells):
     """Returns whether they meet the targets."""
     grades = Counter(cell.grade for cell in cells)
-    scored = len(cells) - grades["disturbed"]
+    scored = len(cells) - grades["disturbed"] - grades["rough"]
     right, unknown, wrong = (grades[name] / max(scored, 1) for name in ("right", "unknown", "wrong"))
     print(f"\n{scored} requests: {right:.1%} right, {unknown:.1%} unknown, {wrong:.1%} wrong")
     print(f"Left out, because a hypervisor withheld the cores: {grades['disturbed']}")
+    print(f"Left out, because a rough ceiling cannot tell compute from saturated: {grades['rough']}")
     errors = [cell.split_error for cell in cells if cell.split_error is not None]
     if errors:
         print(

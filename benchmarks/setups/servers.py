@@ -18,6 +18,7 @@ NGINX = """
 daemon off; pid nginx.pid; error_log stderr; events {{}}
 http {{
     access_log off;
+    client_body_buffer_size 1m;
     client_body_temp_path temp; proxy_temp_path temp;
     fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
     server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {upstream}; proxy_buffering off; }} }}

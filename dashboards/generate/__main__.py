@@ -36,13 +36,14 @@ def files(site):
     drawn = {
         "what-is-slow": boards.what_is_slow(site.objective),
         "four-domains": boards.four_domains(),
+        "engines": boards.engines(),
         "releases": boards.releases(),
     }
     return {
         "collector/rules.yaml": _yaml(for_prometheus),
         "collector/kubernetes/rules.yaml": _yaml(resource | {"spec": for_prometheus}),
         "dashboards/provisioning/alerting/meshtrace.yaml": _yaml(rules.for_grafana(defined, site)),
-        "collector/collector.yaml": causes.with_sampled_causes(
+        "collector/collector.yaml": causes.with_sampled_verdicts(
             (ROOT / "collector/collector.yaml").read_text()
         ),
         "docs/causes.md": causes.page(),

@@ -1,25 +1,29 @@
 """What the registry of causes gives to the manual and to the Collector."""
 
 import re
+from typing import get_args
 
 from meshtrace.diagnosis.causes import CAUSES, RULES
 from meshtrace.diagnosis.warnings import WARNINGS
 from meshtrace.records.timeline import PHASES
+from meshtrace.records.verdict import Domain
 
-_SAMPLED_CAUSES = re.compile(r"(key: meshtrace\.bottleneck\.cause\n\s+values: )\[[^\]]*\]")
 
-
-def with_sampled_causes(collector_yaml):
+def with_sampled_verdicts(collector_yaml):
     """An alert that waits for slow requests has its traces kept for their duration."""
     names = [one.name for one in CAUSES.values() if one.alert and not one.alert.only_when_slow]
-    return _SAMPLED_CAUSES.sub(rf"\1[{', '.join(names)}]", collector_yaml)
+    domains = [domain for domain in get_args(Domain) if domain not in ("none", "unknown")]
+    for key, values in (("cause", names), ("domain", domains)):
+        listed = rf"(key: meshtrace\.bottleneck\.{key}\n\s+values: )\[[^\]]*\]"
+        collector_yaml = re.sub(listed, rf"\1[{', '.join(values)}]", collector_yaml)
+    return collector_yaml
 
 
 def page():
     lines = [
         "# Causes and warnings",
         "",
-        "Written by `make generate` from `meshtrace/diagnosis`. [Verdicts](verdicts.md) says how they are put together.",
+        "Written by `make generate` from `meshtrace/diagnosis`. [Get a first verdict](first-verdict.md) says how to read one.",
         "",
         "| Cause | Phases | Domain | It means |",
         "|---|---|---|---|",

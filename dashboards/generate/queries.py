@@ -11,6 +11,13 @@ def grown(series, window, *, cautious=False):
     return f"(({born}) or increase({series}[{window}]))"
 
 
+def on_each_host(query):
+    """Every replica's sidecar calls its engine on loopback. Such an engine is named by its pod or its host."""
+    joined = f'label_join({query}, "place", " ", "server_address", "pod", "instance")'
+    loopback = "(?:127[.][0-9.]+|localhost|::1) (?:([^ ]+) .*| (.+):[^:]*| (.+))"
+    return f'label_replace({joined}, "server_address", "$1$2$3", "place", "{loopback}")'
+
+
 def count(series, window, by=AGENT):
     """For alerts."""
     return f"sum by ({by}) {grown(series, window, cautious=True)}"
@@ -46,6 +53,12 @@ def missed_count(window, by=f"{AGENT}, objective"):
 
 def missed_share(window):
     return f"{missed_count(window)} / ({judged_count(window)} > 0)"
+
+
+def unless_called_by_a_traced_service(query, window):
+    """The caller is at least as slow, and pages for itself."""
+    inner, everything = (count(f"meshtrace_{name}_total", window) for name in ("inner_requests", "requests"))
+    return f"({query}) unless on ({AGENT}) ({inner} > 0.9 * {everything})"
 
 
 def without_own_objective(query):

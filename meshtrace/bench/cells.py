@@ -10,11 +10,10 @@ from typing import Any
 
 from meshtrace import units
 from meshtrace.bench.runner import Cell, Timing
+from meshtrace.json_fields import Json
 from meshtrace.report import wording
 from meshtrace.report.percentiles import spread
 from meshtrace.units import NS_PER_S
-
-Plain = dict[str, Any]
 
 _LENGTH_TOLERANCE = 0.1
 _MOST_LAG_S, _MOST_LAG_SHARE = 0.01, 0.02  # A driver that is later than both distorts what it measures.
@@ -69,6 +68,7 @@ def one_run(
         (part.phase, part.domain, part.cause, part.seconds) for one in answered for part in one.breakdown
     ]
     outcomes = Counter(one.outcome for one in measured)
+    rejections = Counter(_rejection(one) for one in measured if one.outcome == "rejected")
     counted = [timing.input_tokens for timing in measured if timing.input_tokens]
     wall_s = max(one.due_ns / NS_PER_S + one.latency_s for one in measured) - measured[0].due_ns / NS_PER_S
 
@@ -102,9 +102,7 @@ def one_run(
         invalid=_invalid(cell, measured, counted),
         warnings=tuple(_warnings(cell, measured, counted, driver_cores)),
         breakdown=_totals(parts),
-        rejections=dict(
-            Counter(_rejection(one) for one in measured if one.outcome == "rejected").most_common()
-        ),
+        rejections=dict(rejections.most_common()),
     )
 
 
@@ -158,12 +156,12 @@ def _warnings(
         yield "failures: " + ", ".join(f"{count} {kind}" for kind, count in errors.most_common(3))
 
 
-def across_runs(runs: Sequence[Run]) -> list[Plain]:
+def across_runs(runs: Sequence[Run]) -> list[Json]:
     labels = dict.fromkeys(run.cell for run in runs)
     return [_pooled([run for run in runs if run.cell == label]) for label in labels]
 
 
-def _pooled(runs: list[Run]) -> Plain:
+def _pooled(runs: list[Run]) -> Json:
     def total(name: str) -> Any:
         return sum(getattr(run, name) for run in runs)
 
@@ -197,7 +195,7 @@ def _pooled(runs: list[Run]) -> Plain:
     }
 
 
-def answers(cells: Sequence[Plain], slo_s: float, least_accepted: float) -> Iterator[Plain]:
+def answers(cells: Sequence[Json], slo_s: float, least_accepted: float) -> Iterator[Json]:
     """For each size of request: the highest load up to which every load meets the objective."""
     for size in dict.fromkeys((cell["input_tokens"], cell["output_tokens"]) for cell in cells):
         highest = beyond = None
@@ -209,7 +207,7 @@ def answers(cells: Sequence[Plain], slo_s: float, least_accepted: float) -> Iter
         yield {"input_tokens": size[0], "output_tokens": size[1], "highest_load": highest, "beyond": beyond}
 
 
-def _miss(cell: Plain, slo_s: float, least_accepted: float) -> str | None:
+def _miss(cell: Json, slo_s: float, least_accepted: float) -> str | None:
     if cell["invalid"]:
         return str(cell["invalid"])
     # Fast refusals must not bring a load under the objective.

@@ -9,15 +9,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from meshtrace import tracing
+from meshtrace import probe
 from meshtrace.bench.load import Drive, Load
 from meshtrace.bench.loop import Loop
 from meshtrace.bench.targets import EngineError, Target
 from meshtrace.bench.tasks import Task, filler
 from meshtrace.errors import InputError
+from meshtrace.probe import lifecycle
+from meshtrace.probe.outcomes import outcome_of
 from meshtrace.records.verdict import Assessment, FinishedRequest
-from meshtrace.runtime import lifecycle
-from meshtrace.tracing.outcomes import outcome_of
 from meshtrace.units import NS_PER_S
 
 _PROBE_WORDS = 120
@@ -55,17 +55,11 @@ class Timing:
 
 class Runner:
     def __init__(
-        self,
-        target: Target,
-        tasks: Sequence[Task],
-        seed: int,
-        timeout_s: float,
-        *,
-        prefix_cache: bool,
+        self, target: Target, tasks: Sequence[Task], seed: int, timeout_s: float, *, prefix_cache: bool
     ) -> None:
         self._target, self._tasks = target, tasks
         self._finished: list[FinishedRequest] = []
-        lifecycle.subscribe(self._finished.extend)
+        lifecycle.subscribe(self._finished.append)
         self._seed, self._timeout_s, self._prefix_cache = seed, timeout_s, prefix_cache
         self._loop = Loop()
         self._tokens_per_word = 1.1
@@ -111,21 +105,12 @@ class Runner:
             words = round((cell.input_tokens - self._bare_tokens[task]) / self._tokens_per_word)
             prompt = self._prompt(task, words, number, unique=not self._prefix_cache)
             name = cell.label if measured else "ramp"
-            timings.append(
-                await self._attempt(
-                    name, task, prompt, cell.output_tokens, due_ns if cell.load.per_s else 0, measured
-                )
-            )
+            paced_ns = due_ns if cell.load.per_s else 0
+            timings.append(await self._attempt(name, task, prompt, cell.output_tokens, paced_ns, measured))
             if measured:
                 advance()
 
-        recorder = tracing.active
-        assert recorder
-        recorder.backlog.deferring = True  # Diagnosis would take the GIL from the streams.
-        try:
-            self._loop.run(Drive(cell.load, requests, attempt).run())
-        finally:
-            recorder.backlog.deferring = False
+        self._loop.run(Drive(cell.load, requests, attempt).run())
         self._collect(timings)
         return sorted(timings, key=lambda timing: timing.due_ns)
 
@@ -144,7 +129,7 @@ class Runner:
         due_ns: int = 0,
         measured: bool = True,
     ) -> Timing:
-        recorder = tracing.active
+        recorder = probe.active
         span = recorder and recorder.enter("request", "other", name)
         assert recorder and span
         request, lag_s = span.request, (span.start_ns - (due_ns or span.start_ns)) / NS_PER_S
@@ -168,10 +153,8 @@ class Runner:
         return timing
 
     def _collect(self, timings: list[Timing]) -> None:
-        recorder = tracing.active
-        if recorder:
-            recorder.wait_until_assessed(120)
-        assessments = {one.trace_id: one.assessment for one in self._finished}
+        lifecycle.flush(120)
+        assessments = {one.trace.trace_id: one.assessment for one in self._finished}
         self._finished.clear()
         for timing in timings:
             timing.assessment = assessments.get(timing.trace_id)

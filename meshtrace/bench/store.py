@@ -12,9 +12,10 @@ from typing import Any
 
 from meshtrace import json_fields
 from meshtrace.bench import cells
-from meshtrace.bench.cells import Plain, Run
+from meshtrace.bench.cells import Run
 from meshtrace.bench.runner import Timing
 from meshtrace.errors import InputError
+from meshtrace.json_fields import Json
 from meshtrace.records.codec import DecodeError, decode, encode
 from meshtrace.records.journal import Entry, to_json
 from meshtrace.report import page
@@ -37,17 +38,17 @@ class FirstRequest:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _ResumeState:
     """What `--resume` needs of `results.json`. The rest is worked out from it."""
 
-    settings: Plain
+    settings: Json
     runs: tuple[Run, ...]
     journal_bytes: int
     first_request: FirstRequest | None = None
 
 
 class Store:
-    def __init__(self, folder: Path, settings: Plain, *, resume: bool) -> None:
+    def __init__(self, folder: Path, settings: Json, *, resume: bool) -> None:
         self.folder, self._settings = folder, settings
         self._results, self._journal = folder / "results.json", folder / "journal.jsonl"
         self.runs: list[Run] = []
@@ -74,9 +75,11 @@ class Store:
                     line["bench"] = known | {"task": one.task, "measured": one.measured, "lag_s": one.lag_s}
                     file.write(json.dumps(line, separators=(",", ":")) + "\n")
 
-    def save(self, slo_s: float | None, least_accepted: float) -> Plain:
+    def save(self, slo_s: float | None, least_accepted: float) -> Json:
         pooled = cells.across_runs(self.runs)
-        kept = _Stored(self._settings, tuple(self.runs), self._journal.stat().st_size, self.first_request)
+        kept = _ResumeState(
+            self._settings, tuple(self.runs), self._journal.stat().st_size, self.first_request
+        )
         stored = {
             "schema": SCHEMA,
             "meshtrace": __version__,
@@ -114,19 +117,19 @@ class Store:
         with self._journal.open("ab") as file:
             file.truncate(min(max(earlier.journal_bytes, 0), file.tell()))
 
-    def _read(self) -> _Stored:
+    def _read(self) -> _ResumeState:
         try:
             stored = json_fields.parse(self._results.read_bytes())
             if stored and (schema := decode(float, stored.get("schema"), "schema")) > SCHEMA:
                 raise InputError(f"{self._results} has schema {schema}, not {SCHEMA}: upgrade meshtrace")
-            return decode(_Stored, stored)
+            return decode(_ResumeState, stored)
         except OSError as error:
             raise InputError(f"there is nothing to resume: {error.filename}: {error.strerror}") from error
         except DecodeError as error:
             raise InputError(f"{self._results} is damaged, so it cannot be resumed: {error}") from error
 
 
-def grids(pooled: list[Plain]) -> list[Plain]:
+def grids(pooled: list[Json]) -> list[Json]:
     """The heat maps: one for each output cap, with a row for each input length."""
     made = []
     for cap in dict.fromkeys(cell["output_tokens"] for cell in pooled):
@@ -135,17 +138,12 @@ def grids(pooled: list[Plain]) -> list[Plain]:
         }
         lengths, loads = (list(dict.fromkeys(key[part] for key in found)) for part in (0, 1))
         rows = [(length, [found.get((length, load)) for load in loads]) for length in lengths]
-        made.append(
-            {
-                "title": f"Up to {cap:,} tokens out" if cap else "The agent's own answers",
-                "loads": loads,
-                "rows": rows,
-            }
-        )
+        title = f"Up to {cap:,} tokens out" if cap else "The agent's own answers"
+        made.append({"title": title, "loads": loads, "rows": rows})
     return made
 
 
-def _flat(cell: Plain) -> dict[str, Any]:
+def _flat(cell: Json) -> dict[str, Any]:
     latency, accepted = cell["latency_s"], cell["accepted_latency_s"]
     figures = {"n": latency["n"], **{f"{name}_s": latency[name] for name in ("p50", "p95", "p99")}}
     return {**cell, **figures, **(cell["verdict"] or {}), "accepted_p95_s": accepted and accepted["p95"]}

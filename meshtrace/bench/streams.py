@@ -14,22 +14,22 @@ from dataclasses import dataclass
 from time import monotonic_ns
 from urllib.parse import urlsplit
 
-from meshtrace.integrations import wire
+from meshtrace.probe.calls import WireCall
+from meshtrace.probe.integrations import wire
 from meshtrace.protocols.body import LARGEST_FRAME_BYTES, BodyError, RawMessage
-from meshtrace.tracing.calls import WireCall
 
 _LARGEST_BODY_BYTES = 4 * LARGEST_FRAME_BYTES
 _tls = functools.cache(ssl.create_default_context)
 
 
 @dataclass(frozen=True)
-class Response:
+class StreamedResponse:
     status: int
     body: bytes
     received_ns: int
 
 
-async def post(url: str, headers: Mapping[str, str], body: bytes) -> Response:
+async def post(url: str, headers: Mapping[str, str], body: bytes) -> StreamedResponse:
     """It is traced like any model call. Raises OSError."""
     parts, loop = urlsplit(url), asyncio.get_running_loop()
     host, secure = parts.hostname or "", parts.scheme == "https"
@@ -62,7 +62,7 @@ async def post(url: str, headers: Mapping[str, str], body: bytes) -> Response:
 
 
 class _Reader(asyncio.Protocol):
-    def __init__(self, call: WireCall, response: asyncio.Future[Response]) -> None:
+    def __init__(self, call: WireCall, response: asyncio.Future[StreamedResponse]) -> None:
         self.response = response
         self._call = call
         self._head, self._body = b"", bytearray()
@@ -105,4 +105,4 @@ class _Reader(asyncio.Protocol):
 
     def _end(self) -> None:
         self._call.close(body_ended=True)
-        self.response.set_result(Response(self._call.status or 0, bytes(self._body), monotonic_ns()))
+        self.response.set_result(StreamedResponse(self._call.status or 0, bytes(self._body), monotonic_ns()))

@@ -15,7 +15,7 @@ import pkgutil
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -26,10 +26,11 @@ from meshtrace.discovery import ports
 from meshtrace.engines.metadata import fetch
 from meshtrace.errors import InputError
 from meshtrace.json_fields import Json, child, children, count, name, parse
+from meshtrace.protocols.ollama import LOAD_OPTIONS
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
     text: str
     input_tokens: int | None = None
     received_ns: int = 0  # When its last byte came, if that was before it had been parsed.
@@ -47,7 +48,7 @@ class Target:
     is_local = True
     description: dict[str, Any]
 
-    async def ask(self, prompt: str, max_tokens: int | None) -> Answer:
+    async def ask(self, prompt: str, max_tokens: int | None) -> Completion:
         raise NotImplementedError
 
     def unload(self) -> bool:
@@ -59,15 +60,14 @@ class Target:
 
 
 class Server(Target):
-    def __init__(self, url: str, model: str | None, context_tokens: int, *, allow_remote: bool) -> None:
+    def __init__(self, url: str, *, allow_remote: bool) -> None:
         self._url = url.removesuffix("/v1")
         self._parts = urlsplit(self._url)
-        self._context_tokens = context_tokens
         self._headers = {"Content-Type": "application/json"}
         if key := os.environ.get("MESHTRACE_BENCH_API_KEY"):
             self._headers["Authorization"] = f"Bearer {key.strip()}"
-        shown = self._parts.netloc.rpartition("@")[2]
-        addresses = ports.addresses_of(self._parts.hostname or "")
+        self._shown = shown = self._parts.netloc.rpartition("@")[2]
+        self._addresses = addresses = ports.addresses_of(self._parts.hostname or "")
         parsed = [ipaddress.ip_address(address) for address in addresses]
         self.is_local = bool(parsed) and all(one.is_loopback or one.is_unspecified for one in parsed)
         if not self.is_local and not allow_remote:
@@ -76,27 +76,45 @@ class Server(Target):
             )
 
         try:
-            listed = [
-                name(entry, "id") or "" for entry in children(self._get("/v1/models", strict=True), "data")
-            ]
+            self.models = self._models()
         except OSError as error:
             raise InputError(
                 f"no engine answers at {shown} ({error}). Start it, or name it with --url"
             ) from error
         self._native = not url.endswith("/v1") and "version" in self._get("/api/version")
-        self._model = self._choose(model, listed)
+
+    def use(self, model: str | None, context_tokens: int) -> Server:
+        """For `ask`. One context size serves the whole matrix, or each change would load the model again."""
+        self._model, self._context_tokens = self.choose(model), context_tokens
         self.description = {
             "target": "ollama" if self._native else "openai-compatible",
-            "server": shown,
+            "server": self._shown,
             "model": self._model,
-            "digest": self._digest(addresses),
+            "digest": self._digest(self._addresses),
             "tools": "fixtures",
         }
+        return self
 
-    async def ask(self, prompt: str, max_tokens: int | None) -> Answer:
-        body: Json = {"model": self._model, "messages": [{"role": "user", "content": prompt}], "stream": True}
-        if self._native:  # One context size for the whole matrix, or each change would load the model again.
-            body["options"] = {"num_predict": max_tokens, "temperature": 0, "num_ctx": self._context_tokens}
+    async def ask(self, prompt: str, max_tokens: int | None) -> Completion:
+        options = {"num_ctx": self._context_tokens} if self._native else {}
+        return await self._send(self._model, [{"role": "user", "content": prompt}], max_tokens, options)
+
+    async def chat(
+        self, model: str, messages: list[Json], tokens: int, options: Mapping[str, str]
+    ) -> Completion:
+        """An answer of just so many tokens, where the engine can be told to ignore its end."""
+        typed = {key: _typed(text) for key, text in options.items()}
+        exact = {} if self._native else {"ignore_eos": True, "min_tokens": tokens}
+        return await self._send(model, messages, tokens, typed | exact)
+
+    async def _send(
+        self, model: str, messages: list[Json], max_tokens: int | None, options: Json
+    ) -> Completion:
+        body = {key: value for key, value in options.items() if key not in LOAD_OPTIONS}
+        body |= {"model": model, "messages": messages, "stream": True}
+        if self._native:
+            body["options"] = {key: value for key, value in options.items() if key in LOAD_OPTIONS}
+            body["options"] |= {"num_predict": max_tokens, "temperature": 0}
         else:
             body |= {"max_tokens": max_tokens, "temperature": 0, "stream_options": {"include_usage": True}}
         path = "/api/chat" if self._native else "/v1/chat/completions"
@@ -105,7 +123,7 @@ class Server(Target):
             raise EngineError(
                 f"status {response.status}: {response.body[:300].decode(errors='replace')}", response.status
             )
-        return _answer(response.body, response.received_ns)
+        return _completion(response.body, response.received_ns)
 
     def unload(self) -> bool:
         if not self._native:
@@ -122,29 +140,31 @@ class Server(Target):
     def is_up(self) -> bool:
         return bool(self._get("/v1/models"))
 
-    def _get(self, path: str, *, strict: bool = False) -> Json:
+    def _models(self) -> list[str]:
+        """Raises OSError."""
+        status, data = fetch(f"{self._url}/v1/models", headers=self._headers, timeout_s=10)
+        if status in (301, 302, 307, 308):
+            raise OSError(f"status {status}, a redirect, which is not followed")
+        if status in (401, 403):
+            raise OSError(f"status {status}, refused; a key goes in MESHTRACE_BENCH_API_KEY")
+        if status != 200:
+            raise OSError(f"status {status}")
+        return [name(entry, "id") or "" for entry in children(parse(data) or {}, "data")]
+
+    def _get(self, path: str) -> Json:
         try:
             status, data = fetch(self._url + path, headers=self._headers, timeout_s=10)
         except OSError:
-            if strict:
-                raise
             return {}
-        if strict and status != 200:
-            hints = {
-                3: "a redirect, which is not followed",
-                4: "refused; a key goes in MESHTRACE_BENCH_API_KEY",
-            }
-            raise OSError(
-                f"status {status}"
-                + (f", {hints[status // 100]}" if status in (301, 302, 307, 308, 401, 403) else "")
-            )
         return (status == 200 and parse(data)) or {}
 
-    def _choose(self, model: str | None, listed: list[str]) -> str:
-        candidates = [one for one in listed if model is None or one in (model, f"{model}:latest")]
-        if len(candidates) == 1:
+    def matching(self, model: str | None) -> list[str]:
+        return [one for one in self.models if model is None or one in (model, f"{model}:latest")]
+
+    def choose(self, model: str | None) -> str:
+        if len(candidates := self.matching(model)) == 1:
             return candidates[0]
-        has = f"It has: {', '.join(listed[:20]) or 'none'}"
+        has = f"It has: {', '.join(self.models[:20]) or 'none'}"
         if model is None:
             raise InputError(f"name a model with --model. {has}")
         remedy = f"Run `ollama pull {model}`. " if self._native else ""
@@ -166,7 +186,15 @@ class Server(Target):
         return None
 
 
-def _answer(data: bytes, received_ns: int) -> Answer:
+def _typed(text: str) -> object:
+    """A number or a truth value is not sent as a string."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _completion(data: bytes, received_ns: int) -> Completion:
     """Parsed only when the stream has ended, so that the driver keeps up with many of them."""
     pieces, input_tokens, complete = [], None, False
     for line in data.splitlines():
@@ -184,7 +212,7 @@ def _answer(data: bytes, received_ns: int) -> Answer:
         )
     if not complete:
         raise EngineError("the reply was cut off")
-    return Answer("".join(pieces), input_tokens, received_ns)
+    return Completion("".join(pieces), input_tokens, received_ns)
 
 
 class Agent(Target):
@@ -208,7 +236,7 @@ class Agent(Target):
             "tools": tools,
         }
 
-    async def ask(self, prompt: str, max_tokens: int | None) -> Answer:
+    async def ask(self, prompt: str, max_tokens: int | None) -> Completion:
         call = functools.partial(
             self._function, prompt, **({"max_tokens": max_tokens} if self.takes_max_tokens else {})
         )
@@ -218,7 +246,7 @@ class Agent(Target):
             result = "".join([str(piece) async for piece in result])
         elif inspect.isawaitable(result):
             result = await result
-        return Answer(result if isinstance(result, str) else json.dumps(result, default=str))
+        return Completion(result if isinstance(result, str) else json.dumps(result, default=str))
 
 
 def _in_a_thread(call: Callable[[], Any]) -> Awaitable[Any]:

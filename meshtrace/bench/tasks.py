@@ -35,7 +35,8 @@ class Task:
         if self.forbids and re.search(self.forbids, answer, re.IGNORECASE):
             return f"{self.name}: the answer matches the task's forbidden pattern"
         try:
-            self.json and json.loads(answer)
+            if self.json:
+                json.loads(answer)
         except (ValueError, RecursionError):
             return f"{self.name}: the answer is not JSON"
         return None
@@ -99,7 +100,8 @@ def _task(path: str, number: int, value: Any) -> Task:
         if not isinstance(held, bool if key == "json" else str):
             raise InputError(f"{where}: {key} must be {'true or false' if key == 'json' else 'a string'}")
         try:
-            key in ("matches", "forbids") and re.compile(str(held))
+            if key in ("matches", "forbids"):
+                re.compile(str(held))
         except re.error as error:
             raise InputError(f"{where}: {key} is not a regular expression ({error})") from None
     return Task(**{"name": f"task {number}", **value})

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import log
+from typing import NamedTuple
 
 from meshtrace.calls import tokens
 from meshtrace.calls.layout import Layout
 from meshtrace.calls.speeds import Fit, Range, Work
-from meshtrace.calls.waits import add_wait, child_started_ns
+from meshtrace.calls.waits import add_wait, child_started_ns, wait_inside
+from meshtrace.diagnosis.waits import points_to_a_load
 from meshtrace.engines.engine import Engine
 from meshtrace.engines.observed import HANDOVER_NS, SHORTEST_QUEUE_NS, Observed
 from meshtrace.units import NS_PER_S, to_ns
@@ -23,16 +25,14 @@ _WIDEST_SHARE_DOUBT = 0.25
 _WIDEST_SPEED_DOUBT = 1.6
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(NamedTuple):
     """In tokens, counted or estimated."""
 
     tokens: float
     new_tokens: Sequence[float]  # What the engine may have had to evaluate, the fewest first.
 
 
-@dataclass(frozen=True)
-class Estimate:
+class EstimatedLayout(NamedTuple):
     layout: Layout
     timing: tuple[Work, float] | None = None  # Work that ran with no wait known in it, and its seconds.
 
@@ -43,23 +43,23 @@ def is_paced(seen: Observed) -> bool:
     return first_ns is not None and last_ns is not None and (first_ns < last_ns or seen.token_frames <= 1)
 
 
-def estimate(seen: Observed, engine: Engine, prompt: Prompt, fit: Callable[[], Fit]) -> Estimate:
+def estimate(seen: Observed, engine: Engine, prompt: Prompt, fit: Callable[[], Fit]) -> EstimatedLayout:
     """`fit` is called only where it is needed."""
     streamed = is_paced(seen) and not tokens.was_held_back(seen)
     steps = 0 if streamed else tokens.count_steps(seen, engine)
     found = None
     if steps is not None and prompt.tokens:
         end_ns = seen.first_token_ns if streamed and seen.first_token_ns else seen.end_ns
-        found = _Stretch(seen, engine, prompt, fit, end_ns, steps, streamed).estimate()
+        found = _SilentPart(seen, engine, prompt, fit, end_ns, steps, streamed).estimate()
     if found is None or not found.layout.stages:
-        return Estimate(_by_arrival(seen), found.timing if found else None)
+        return EstimatedLayout(_by_arrival(seen), found.timing if found else None)
     if streamed and seen.first_token_ns and seen.last_token_ns:
         found.layout.add("decode", seen.first_token_ns, seen.last_token_ns)
     return found
 
 
 def _by_arrival(seen: Observed) -> Layout:
-    """Its prefill may hold a load or a queue."""
+    """Splits by the tokens' arrival alone, so the prefill may include a load or a queue."""
     first_ns, last_ns = seen.first_token_ns, seen.last_token_ns
     if first_ns is None or last_ns is None or not is_paced(seen):
         return Layout("none")
@@ -75,7 +75,7 @@ def _by_arrival(seen: Observed) -> Layout:
 
 
 @dataclass
-class _Stretch:
+class _SilentPart:
     """The part of a call in which nothing arrived: up to a stream's first token, or all of a whole reply.
 
     It is a wait, which may be empty, and then the work.
@@ -88,20 +88,21 @@ class _Stretch:
     end_ns: int
     steps: int
     streamed: bool
+    _known_seconds: dict[Work, Range | None] = field(default_factory=dict)
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> EstimatedLayout:
         seen, layout = self.seen, Layout("estimated")
         ready_ns = self._ready_ns()
         if ready_ns is None:
             hides_a_wait = seen.contended or seen.may_load or seen.engine_was == "busy" or self._loads
-            return Estimate(layout, None if hides_a_wait else self._timing(seen.start_ns))
+            return EstimatedLayout(layout, None if hides_a_wait else self._timing(seen.start_ns))
         if ready_ns > seen.start_ns:
-            add_wait(layout, seen, seen.start_ns, ready_ns, suspect_load=self._suspect_load)
+            add_wait(layout, wait_inside(seen, "speeds", seen.start_ns, ready_ns))
         self._add_work(layout, ready_ns)
-        if all(phase == "model_unsplit" for phase, _, _ in layout.stages):
+        if not layout.waits and all(phase == "model_unsplit" for phase, _, _ in layout.stages):
             layout.stages.clear()
         was_measured = ready_ns == seen.start_ns or (seen.slots == 1 and ready_ns in seen.peer_ends_ns)
-        return Estimate(layout, self._timing(ready_ns) if was_measured and not seen.may_load else None)
+        return EstimatedLayout(layout, self._timing(ready_ns) if was_measured and not seen.may_load else None)
 
     def _ready_ns(self) -> int | None:
         """When the work began. None where it cannot be told from a wait."""
@@ -119,16 +120,14 @@ class _Stretch:
         suspect_queue = seen.engine_was == "busy" or seen.callers_ahead > 0
         queued = suspect_queue if self.streamed else seen.engine_was == "busy" and self._serves_in_turn
         if self._is_longer_than_expected():
-            if self._suspect_load or queued:
+            if queued or points_to_a_load(wait_inside(seen, "speeds", seen.start_ns, self.end_ns)):
                 return self._by_expectation()
             return seen.start_ns if self._was_batched else None
         expected = self._expected
         if expected is None or self.fit().prompts < _FEWEST_PROMPTS:
             return None
         is_sure = expected.high <= _WIDEST_EXPECTATION * expected.low
-        return (
-            seen.start_ns if is_sure or (seen.process_seen and not (suspect_queue or seen.may_load)) else None
-        )
+        return seen.start_ns if is_sure or (seen.process and not (suspect_queue or seen.may_load)) else None
 
     def _freed_ns(self) -> int | None:
         """The end of the call that this one waited for."""
@@ -166,7 +165,7 @@ class _Stretch:
             return
         work = self._work(seconds)
         share = self.fit().decode_share(work, seconds)
-        if self.seen.overlapped and not self._serves_in_turn and (alone := self.fit().seconds(work)):
+        if self.seen.overlapped and not self._serves_in_turn and (alone := self._seconds(work)):
             # What a batch adds, it adds to decode.
             unbatched = min(alone.likely / seconds, 1)
             share = Range(*(1 - (1 - one) * unbatched for one in share))
@@ -176,7 +175,7 @@ class _Stretch:
         first_ns = self.end_ns - to_ns(seconds * share.likely)
         self._add_prefill(layout, ready_ns, first_ns)
         layout.add("decode", first_ns, self.end_ns)
-        # After a wait that was sized by the expected speed, the speed is no news.
+        # A wait that was sized from the expected speed cannot also measure that speed.
         was_measured = ready_ns == self.seen.start_ns or ready_ns in self.seen.peer_ends_ns
         layout.decode_is_rough = not was_measured or share.high > _WIDEST_SPEED_DOUBT * share.low
 
@@ -193,10 +192,15 @@ class _Stretch:
         """With or without a cache hit: whichever better explains this time."""
 
         def mismatch(work: Work) -> float:
-            expected = self.fit().seconds(work)
+            expected = self._seconds(work)
             return abs(log(expected.likely / seconds)) if expected and seconds > 0 else 0
 
         return min(self._works, key=mismatch) if len(self._works) > 1 else self._works[0]
+
+    def _seconds(self, work: Work) -> Range | None:
+        if work not in self._known_seconds:
+            self._known_seconds[work] = self.fit().seconds(work)
+        return self._known_seconds[work]
 
     def _is_longer_than_expected(self) -> bool:
         length_s = (self.end_ns - self.seen.start_ns) / NS_PER_S
@@ -208,9 +212,9 @@ class _Stretch:
         seen = self.seen
         freed_ns = max((end for end in seen.peer_ends_ns if end < self.end_ns), default=seen.start_ns)
         length_s = (self.end_ns - freed_ns) / NS_PER_S
-        expected = self.fit().seconds(self._work(length_s))
+        expected = self._seconds(self._work(length_s))
         if expected and length_s > _longest_s(expected):
-            return self.fit().seconds(self._works[-1 if seen.engine_was == "busy" else 0])
+            return self._seconds(self._works[-1 if seen.engine_was == "busy" else 0])
         return expected
 
     @cached_property
@@ -228,13 +232,6 @@ class _Stretch:
         return self._born_ns is not None or (self.seen.loaded_ns or 0) > self.seen.start_ns
 
     @property
-    def _suspect_load(self) -> bool:
-        """An idle engine has no queue, and an empty cache is that of a model just loaded."""
-        seen = self.seen
-        signs = seen.engine_was == "idle" or seen.reply.cached_tokens == 0
-        return seen.may_load and signs and not seen.contended and seen.engine_was != "busy"
-
-    @property
     def _serves_in_turn(self) -> bool:
         return self.engine.serves_in_turn if self.seen.slots is None else self.seen.slots == 1
 
@@ -244,7 +241,7 @@ class _Stretch:
 
     @property
     def _was_batched(self) -> bool:
-        """Whether it was served at once, and slowed by this process's other calls."""
+        """Whether it was served at once, and slowed by the service's other calls."""
         seen = self.seen
         return not self.streamed and seen.overlapped and (self._had_a_free_slot or not seen.contended)
 

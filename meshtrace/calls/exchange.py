@@ -7,18 +7,22 @@ from dataclasses import dataclass
 
 from meshtrace.calls.layout import Layout
 from meshtrace.calls.response import Response
-from meshtrace.calls.sharing import BYTES_PER_TOKEN, Peer
-from meshtrace.calls.way import Leg
 from meshtrace.engines import UNKNOWN
 from meshtrace.engines.engine import Engine
+from meshtrace.engines.observed import Samples
+from meshtrace.protocols.frames import Frames
+from meshtrace.protocols.request_body import RequestBody
 from meshtrace.protocols.routes import Route
 from meshtrace.records.conditions import Baseline
-from meshtrace.records.hardware import EngineLoad, ProcessReading
+from meshtrace.records.hardware import EngineLoad
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import Interval, ModelCall, Outcome
+from meshtrace.records.wire import Leg
+
+_NO_FACTS = ModelFacts()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Exchange:
     """One HTTP request and its response, as the client saw them."""
 
@@ -26,49 +30,47 @@ class Exchange:
     endpoint: str
     start_ns: int
     end_ns: int
-    request_body: bytes | None
+    body: RequestBody
     response: Response | None
     body_ended: bool = True  # The client read the response to its end.
     outcome: Outcome = "accepted"  # How the client's own reading ended.
     error_type: str | None = None
-    callers_ahead: int = 0  # The client's other calls at this engine when this one began.
-    peer_ends_ns: Sequence[int] = ()
     legs: Sequence[Leg] = ()
     body_bytes: int = 0
-    callers_at_start: int = 0  # Before it had a connection.
+
+    @property
+    def frames(self) -> Frames | None:
+        return self.response.frames if self.response else None
+
+    @property
+    def pauses(self) -> Sequence[Interval]:
+        return self.response.pauses if self.response else ()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Surroundings:
     """What is known of the engine around one call, beside its reply."""
 
     engine: Engine = UNKNOWN
     loads: tuple[EngineLoad, EngineLoad] | None = None  # From before the call ended, and from after.
-    process: Sequence[tuple[int, ProcessReading]] = ()  # From a little before the call to its end.
+    process: Samples = ()  # From a little before the call to its end.
     newest_child_ns: int | None = None
     overlapped: bool = False  # With another of the client's calls.
-    # By the model's name, which only the request's body gives.
-    facts: Callable[[str], ModelFacts | None] = lambda _: None
-    baseline: Callable[[str], Baseline] = lambda _: Baseline()
+    slots: int | None = None  # How many calls the engine serves at once.
+    facts: ModelFacts = _NO_FACTS  # As last found out.
+    baseline: Callable[[], Baseline] = Baseline  # The model's. It is fitted only where it is needed.
     loop_blocks: Sequence[Interval] = ()  # When other tasks held the client's event loop.
+    callers_ahead: int = 0  # Other calls at this engine when this one reached it.
+    callers_at_start: int = 0  # Other calls at this engine before this one had a connection.
+    peer_ends_ns: Sequence[int] = ()  # Of other calls that ended during this one.
+
+    @property
+    def contended(self) -> bool:
+        return bool(self.callers_ahead or self.peer_ends_ns)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class AnalysedCall:
     call: ModelCall
     layout: Layout
-    outcome: Outcome
-    error_type: str | None
-    first_text_ns: int | None = None
-    size_bytes: int | None = None
     legs: Sequence[Leg] = ()
-    prompt_chars: int = 0  # Attempts at one call have the same.
-    asks_for_tools: tuple[str, ...] = ()
-    carries_a_tool_result: bool = False
-
-    def as_peer(self, start_ns: int, end_ns: int, body_bytes: int) -> Peer:
-        call, layout = self.call, self.layout
-        tokens = body_bytes // BYTES_PER_TOKEN if call.input_tokens is None else call.input_tokens
-        step_s = call.decode_s / call.decode_steps if call.decode_s and call.decode_steps else None
-        stages = layout.interval("prefill"), layout.interval("decode")
-        return Peer(start_ns, end_ns, max(tokens - (call.cached_tokens or 0), 0), *stages, step_s)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from meshtrace.records.timeline import Phase, Split
+from meshtrace.records.timeline import Phase, Split, Stage, Wait
 
 
-@dataclass
+@dataclass(slots=True)
 class Layout:
     split: Split
-    stages: list[tuple[Phase, int, int]] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
     sampling_s: float | None = None
     decode_is_rough: bool = False  # Good enough to name the phase, but not to give a speed.
     decode_is_partial: bool = False  # It covers only the tokens that were streamed.
@@ -20,4 +21,7 @@ class Layout:
             self.stages.append((phase, start_ns, end_ns))
 
     def interval(self, phase: Phase) -> tuple[int, int] | None:
-        return next(((start, end) for name, start, end in self.stages if name == phase), None)
+        for name, start_ns, end_ns in self.stages:
+            if name == phase:
+                return start_ns, end_ns
+        return None

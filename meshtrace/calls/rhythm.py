@@ -18,7 +18,9 @@ _FEWEST_GAPS = 4
 
 class RhythmTracker:
     def __init__(self) -> None:
+        self.waits = self.waited_ns = 0
         self._sampled_ns: list[int] = []
+        self._usual_ns = 0.0  # Their median.
         self._stride = 1
         self._long: list[Interval] = []
         self._more_ns = 0
@@ -26,15 +28,23 @@ class RhythmTracker:
     def add(self, starts_ns: Sequence[int], ends_ns: Sequence[int]) -> None:
         """Takes some more waits for a token."""
         gaps_ns = list(map(sub, ends_ns, starts_ns))
+        self.waits += len(gaps_ns)
+        self.waited_ns += sum(gaps_ns)
         self._sampled_ns += gaps_ns[:: self._stride]
         while len(self._sampled_ns) > _MOST_SAMPLED_GAPS:
             self._sampled_ns, self._stride = self._sampled_ns[::2], self._stride * 2
-        if gaps_ns and max(gaps_ns) > (least_ns := self._least_long_ns()):
+        if not gaps_ns:
+            return
+        self._usual_ns = median(self._sampled_ns)
+        # A stall among the first few gaps is their median too, so all of those are kept.
+        least_ns = self._least_long_ns() if len(self._sampled_ns) > _MOST_LONG_GAPS else 0
+        if max(gaps_ns) > least_ns:
+            self._long = [(start, end) for start, end in self._long if end - start > least_ns]
             self._long += [
                 (end - gap, end) for end, gap in zip(ends_ns, gaps_ns, strict=True) if gap > least_ns
             ]
             self._long.sort(key=lambda gap: gap[0] - gap[1])
-            usual_ns = round(median(self._sampled_ns))
+            usual_ns = round(self._usual_ns)
             self._more_ns += sum(end - start - usual_ns for start, end in self._long[_MOST_LONG_GAPS:])
             del self._long[_MOST_LONG_GAPS:]
 
@@ -47,8 +57,7 @@ class RhythmTracker:
             for start, end in self._long
             if first_token_ns <= start and end <= last_token_ns and end - start > least_ns
         )
-        return Rhythm(median(self._sampled_ns) / NS_PER_S, tuple(long_gaps), self._more_ns / NS_PER_S)
+        return Rhythm(self._usual_ns / NS_PER_S, tuple(long_gaps), self._more_ns / NS_PER_S)
 
     def _least_long_ns(self) -> float:
-        usual_ns = median(self._sampled_ns)
-        return max(LONG_GAP_RATIO * usual_ns, usual_ns + _SHORTEST_LONG_GAP_NS)
+        return max(LONG_GAP_RATIO * self._usual_ns, self._usual_ns + _SHORTEST_LONG_GAP_NS)

@@ -1,15 +1,18 @@
-"""What a process's other calls were doing at an engine during one call."""
+"""What other calls were doing at an engine during one call, and whose they were."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from meshtrace.engines.observed import HANDOVER_NS
 from meshtrace.performance.intervals import merged, overlap_ns
-from meshtrace.records.timeline import Interval, Sharing
+from meshtrace.records.timeline import Interval, Rival, Sharing
+from meshtrace.units import NS_PER_S
 
 _MOST_PROMPTS = 32
+_MOST_RIVALS = 8
 BYTES_PER_TOKEN = 4  # For a prompt whose tokens the engine has not counted yet.
 
 
@@ -22,24 +25,32 @@ class Peer(NamedTuple):
     prefill: Interval | None = None
     decode: Interval | None = None
     step_s: float | None = None
+    agent: str = ""
+    session: str | None = None
+    served_ns: int | None = None  # When the engine began on it. It is known once the call has ended.
+    prompt_is_counted: bool = False  # The engine said how many tokens it evaluated.
+    answer_tokens: int | None = None
 
 
-def sharing(call: Peer, others: Iterable[Peer]) -> Sharing | None:
-    """None for a call that was alone."""
+def sharing(call: Peer, others: Iterable[Peer], demand: float = 1) -> Sharing | None:
+    """None where no other call was seen."""
     peers = [one for one in others if one.start_ns < call.end_ns and call.start_ns < one.end_ns]
     if not peers:
         return None
-    decode = call.decode or (call.start_ns, call.end_ns)
+    decode = _decode(call)
     length_ns = max(decode[1] - decode[0], 1)
-    # A prompt that was not done when this call ended may have been waiting for its slot all along.
-    placed = [one for one in peers if one.prefill and one.prefill[1] <= call.end_ns - HANDOVER_NS]
     unplaced = [one for one in peers if not one.prefill]
-    prompts = [one for one in placed if one.prefill and one.prefill[1] > call.start_ns]
+    prompts = _with_prompts_during(call, peers)
     late = [
         one for one in peers if one.prefill and one.prefill[0] < call.end_ns < one.prefill[1] + HANDOVER_NS
     ]
     beside = [one for one in peers if one.decode and overlap_ns([one.decode], [decode]) > length_ns / 2]
     intervals = merged(one.prefill for one in prompts if one.prefill)
+    by_agent = defaultdict(list)
+    for one in peers:
+        by_agent[one.agent].append(one)
+    rivals = [_rival(call, theirs) for theirs in by_agent.values()]
+    rivals.sort(key=lambda one: -(one.ahead_s + one.prompts_s + one.decoding_s))
     return Sharing(
         decoding=sum(overlap_ns([one.decode], [decode]) for one in peers if one.decode) / length_ns,
         unplaced=sum(overlap_ns([(one.start_ns, one.end_ns)], [decode]) for one in unplaced) / length_ns,
@@ -50,4 +61,43 @@ def sharing(call: Peer, others: Iterable[Peer]) -> Sharing | None:
             one.prompt_tokens for one in (*unplaced, *late) if one.start_ns > call.start_ns - HANDOVER_NS
         ),
         fastest_step_s=min((one.step_s for one in beside if one.step_s), default=None),
+        rivals=tuple(rivals[:_MOST_RIVALS]),
+        demand=demand,
+    )
+
+
+def _decode(call: Peer) -> Interval:
+    return call.decode or (call.start_ns, call.end_ns)
+
+
+def _with_prompts_during(call: Peer, peers: Iterable[Peer]) -> list[Peer]:
+    """A prompt that was not done when the call ended may have been waiting for its slot all along."""
+    return [
+        one for one in peers if one.prefill and call.start_ns < one.prefill[1] <= call.end_ns - HANDOVER_NS
+    ]
+
+
+def _rival(call: Peer, theirs: Sequence[Peer]) -> Rival:
+    def seconds(intervals: Iterable[Interval | None], during: Interval) -> float:
+        return round(overlap_ns(filter(None, intervals), [during]) / NS_PER_S, 4)
+
+    whole, prompts = (call.start_ns, call.end_ns), _with_prompts_during(call, theirs)
+    # Of the calls that have not ended, only an earlier one can have held a slot before this one.
+    ahead = [one for one in theirs if one.served_ns or one.start_ns < call.start_ns]
+    served = ((one.served_ns or one.start_ns, one.end_ns) for one in ahead)
+    present = ((one.start_ns, one.end_ns) for one in theirs)
+    on_average = overlap_ns(present, [whole]) / max(call.end_ns - call.start_ns, 1)
+    return Rival(
+        theirs[0].agent,
+        at_once=max(sum(one.start_ns < call.start_ns for one in theirs), round(on_average), 1),
+        ahead_s=seconds(served, (call.start_ns, call.served_ns or call.start_ns)),
+        prompts_s=seconds((one.prefill for one in prompts), whole),
+        decoding_s=seconds(
+            (one.decode if one.prefill else (one.start_ns, one.end_ns) for one in theirs), _decode(call)
+        ),
+        longest_prompt_tokens=max(
+            (one.prompt_tokens for one in prompts if one.prompt_is_counted), default=None
+        ),
+        longest_answer_tokens=max(filter(None, (one.answer_tokens for one in theirs)), default=None),
+        same_conversation=bool(call.session) and all(one.session == call.session for one in theirs),
     )

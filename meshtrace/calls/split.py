@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from meshtrace.calls.layout import Layout
-from meshtrace.calls.waits import add_wait
+from meshtrace.calls.waits import add_wait, wait_inside
 from meshtrace.engines.engine import Engine
 from meshtrace.engines.observed import HANDOVER_NS, Notes, Observed, Remainder
 from meshtrace.units import NS_PER_S, to_ns
@@ -14,9 +14,8 @@ def split(seen: Observed, engine: Engine, notes: Notes) -> Layout:
     reply = seen.reply
     if reply.finish_reason == "load" and not reply.output_tokens:
         return _load_only(seen, engine, notes)
-    timed_s = sum(filter(None, (reply.load_s, reply.queue_s, reply.prefill_s, reply.decode_s)))
     # Figures longer than the call itself are some other call's, replayed by a cache.
-    believable = to_ns(timed_s) <= (seen.end_ns - seen.start_ns) * 1.05 + HANDOVER_NS / 10
+    believable = to_ns(reply.timed_s) <= (seen.end_ns - seen.start_ns) * 1.05 + HANDOVER_NS / 10
     if believable and (reply.prefill_s is not None or reply.decode_s is not None):
         return _by_engine(seen, engine, notes)
     return Layout("none")
@@ -43,13 +42,8 @@ def _by_engine(seen: Observed, engine: Engine, notes: Notes) -> Layout:
     if whole:
         queue_start_ns = max(prefill_start_ns - rest.queue_ns, ready_ns)
         layout.add("model_unsplit", max(queue_start_ns - rest.unsplit_ns, ready_ns), queue_start_ns)
-        if reply.load_s is None and rest.queue_ns:
-            # A model that was just loaded has nothing in its cache.
-            swapped = seen.swapped and not seen.process_seen and reply.cached_tokens == 0
-            suspect_load = swapped or (seen.may_load and not reply.cached_tokens)
-            add_wait(layout, seen, queue_start_ns, prefill_start_ns, suspect_load=suspect_load)
-        else:
-            layout.add("engine_queue", queue_start_ns, prefill_start_ns)
+        if rest.queue_ns:
+            add_wait(layout, wait_inside(seen, "timings", queue_start_ns, prefill_start_ns))
     else:
         layout.add("model_unsplit", ready_ns, prefill_start_ns)
     layout.add("prefill", prefill_start_ns, decode_start_ns)

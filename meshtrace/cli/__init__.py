@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Sequence
 
-from meshtrace.cli.errors import CommandError
 from meshtrace.errors import InputError
 from meshtrace.export.console import printable
 from meshtrace.settings import SettingError
@@ -16,9 +15,9 @@ from meshtrace.version import __version__
 
 # Each module has `configure(parser)` and `run(arguments)`, and is imported only when it is chosen.
 COMMANDS = {
-    "demo": "run a small agent under four loads, and show each verdict",
+    "demo": "run a small agent under four loads, then fix a fault and measure the gain",
     "run": "trace a Python program without changing it",
-    "proxy": "stand before an engine, and trace the calls of clients in any language",
+    "proxy": "run a reverse proxy in front of an engine, and trace clients in any language",
     "top": "watch what binds the requests of a journal, a proxy or an app",
     "report": "say what binds the requests of a journal, and what to fix first",
     "compare": "compare two journals or two bundles",
@@ -26,6 +25,7 @@ COMMANDS = {
     "calibrate": "measure this machine's bandwidth ceilings",
     "plan": "budget a model's memory and speed on paper",
     "bench": "load an engine or an agent, and find the most that it can serve",
+    "tune": "start an engine, replay a journal, and try the settings that the verdicts propose",
     "monitor": "serve this host's readings to apps on other hosts, and to Prometheus",
     "stack": "write the files of a Collector, Prometheus and Grafana, with dashboards and alerts",
 }
@@ -47,10 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv or ["--help"])
     try:
         status: int = arguments.run(arguments)
-    except (CommandError, InputError, SettingError) as error:
+    except (InputError, SettingError) as error:
         lines = str(error).removeprefix("meshtrace: ").split("\n")
         print(f"meshtrace {argv[0]}:", "\n".join(map(printable, lines)), file=sys.stderr)
-        return error.status if isinstance(error, CommandError) else 2
+        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As with `| head`. Python would otherwise complain again as it exits.

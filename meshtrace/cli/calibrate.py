@@ -11,7 +11,7 @@ from rich.console import Console
 
 from meshtrace import units
 from meshtrace.cli import terminal
-from meshtrace.cli.errors import CommandError
+from meshtrace.errors import InputError
 from meshtrace.hardware import calibration, ceilings, gpu
 from meshtrace.hardware.sampler import Sampler
 from meshtrace.records.hardware import Ceilings
@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     console = terminal.console()
     if not arguments.force and (busy_share := _busy_share()) > _MOST_BUSY_SHARE:
-        raise CommandError(
+        raise InputError(
             f"the CPUs are {busy_share:.0%} busy, so the ceiling would come out too low. "
             "Run `meshtrace calibrate` while the machine is idle, or pass --force."
         )
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         with console.status(f"Reading memory on {units.plural(cores, 'core')}"):
             dram = ceilings.dram_bytes_per_s(cores)
     except ceilings.MeasurementError as error:
-        raise CommandError(str(error)) from error
+        raise InputError(str(error)) from error
     console.print(f"DRAM  {units.rate(dram)} on {units.plural(cores, 'core')}")
 
     try:
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         console.print(terminal.text(f"Saved in {calibration.save(measured)}", "dim"), soft_wrap=True)
     except OSError as error:
-        raise CommandError(
+        raise InputError(
             f"cannot write {calibration.path()}: {error.strerror}. Set XDG_CACHE_HOME."
         ) from error
     return 0
@@ -58,10 +58,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _busy_share() -> float:
     """The quietest of a few looks, so that a passing burst does not count."""
-    shares = (psutil.cpu_percent(0.3) / 100 for _ in range(5))
     least = 1.0
-    for share in shares:
-        if (least := min(least, share)) <= _MOST_BUSY_SHARE:
+    for _ in range(5):
+        least = min(least, psutil.cpu_percent(0.3) / 100)
+        if least <= _MOST_BUSY_SHARE:
             break
     return least
 

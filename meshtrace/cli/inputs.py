@@ -13,10 +13,9 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from meshtrace import settings, units
 from meshtrace.cli import terminal
-from meshtrace.cli.errors import CommandError
 from meshtrace.errors import InputError
 from meshtrace.records.objectives import Objective
-from meshtrace.report import formats, selection
+from meshtrace.report import formats, times
 from meshtrace.report.files import Skipped
 
 T = TypeVar("T")
@@ -44,8 +43,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help='in place of the journal\'s own, as in "chat: duration=10s, first_useful=2s"',
     )
-    moment = typed(selection.moment)
-    parser.add_argument("--since", type=moment, metavar="TIME", help="such as 2026-12-25T07:00 (UTC), or 2h")
+    moment = typed(times.moment)
+    parser.add_argument(
+        "--since", type=moment, metavar="TIME", help=f"in UTC unless it names a zone: {times.EXAMPLES}"
+    )
     parser.add_argument("--until", type=moment, metavar="TIME")
     parser.add_argument("--agent", metavar="NAME")
     parser.add_argument(
@@ -88,9 +89,9 @@ def print_json(value: Any) -> None:
 
 def write(path: str, text: str, inputs: Sequence[str] = ()) -> None:
     if any(os.path.exists(path) and os.path.exists(one) and os.path.samefile(path, one) for one in inputs):
-        raise CommandError(f"{path} is also an input, and would be overwritten")
+        raise InputError(f"{path} is also an input, and would be overwritten")
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from error
+        raise InputError(f"cannot write {path}: {error.strerror}") from error

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import ipaddress
 import os
 import signal
 import threading
 
 from meshtrace import settings
 from meshtrace.cli import first_ceiling
-from meshtrace.cli.errors import CommandError
 from meshtrace.discovery.ports import addresses_of
+from meshtrace.errors import InputError
 from meshtrace.export.http_server import HttpServer
+from meshtrace.export.wsgi import is_loopback
 from meshtrace.server.monitor import Monitor
 
 DEFAULT_PORT = 9465
@@ -35,16 +35,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     first_ceiling.configure(parser)
 
 
+def listening_addresses(arguments: argparse.Namespace) -> set[str]:
+    if not (addresses := addresses_of(arguments.host)):
+        raise InputError(f"--host {arguments.host!r} is not an address, and does not resolve to one")
+    if not 1 <= arguments.port <= 65535:
+        raise settings.SettingError("--port", "a port number from 1 to 65535", arguments.port)
+    return addresses
+
+
 def run(arguments: argparse.Namespace) -> int:
     host, port = arguments.host, arguments.port
     token = settings.monitor_token(os.environ)
-    addresses = addresses_of(host)
-    if not addresses:
-        raise CommandError(f"--host {host!r} is not an address, and does not resolve to one")
-    if not 1 <= port <= 65535:
-        raise settings.SettingError("--port", "a port number from 1 to 65535", port)
-    if not token and not all(ipaddress.ip_address(address).is_loopback for address in addresses):
-        raise CommandError(
+    addresses = listening_addresses(arguments)
+    if not token and not all(map(is_loopback, addresses)):
+        raise InputError(
             f"listening on {host} needs a token. Set MESHTRACE_MONITOR_TOKEN, here and in each app, "
             "to a secret such as `openssl rand -hex 16` gives."
         )
@@ -54,9 +58,9 @@ def run(arguments: argparse.Namespace) -> int:
     first_ceiling.take(arguments)
     monitor.start()
     try:
-        server = HttpServer(host, port, monitor)
+        server = HttpServer(host, port, monitor, token)
     except OSError as error:
-        raise CommandError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
     watched = ", ".join(f"{engine.engine} on port {engine.port}" for engine in monitor.engines)
     print(f"Listening on {host}:{port}. Engines: {watched or 'none yet'}.", flush=True)
 

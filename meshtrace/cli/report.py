@@ -5,22 +5,23 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.text import Text
 
 from meshtrace import units
 from meshtrace.cli import inputs, terminal
 from meshtrace.cli.terminal import table, text
 from meshtrace.cli.waterfall import PHASE_STYLES, waterfall
+from meshtrace.errors import InputError
+from meshtrace.json_fields import Json
 from meshtrace.records.codec import DecodeError
-from meshtrace.records.journal import Line
-from meshtrace.report import percentiles, phrases, summary, what_if, wording
-from meshtrace.report.requests import Agents
+from meshtrace.report import percentiles, phrases, wording
+from meshtrace.report.report import Report
 from meshtrace.report.selection import Selection
 
 _BAR_COLUMNS = 30
+_MOST_ROWS = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,35 +35,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bundle", metavar="NAME")
     parser.add_argument("--trace-id", metavar="ID", help="or its first digits; also draws that request")
     parser.add_argument(
+        "--session", metavar="ID", help="one conversation, turn by turn; the report lists ids"
+    )
+    parser.add_argument(
         "--what-if", action="append", default=[], metavar="CHANGE", help=phrases.EXAMPLES.replace("%", "%%")
     )
     parser.add_argument("--html", metavar="FILE", help="also write one page that needs no network")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    agents = Agents(
-        Selection(arguments.since, arguments.until, arguments.agent, arguments.bundle, arguments.trace_id),
-        inputs.objectives(arguments),
+    selection = Selection(
+        arguments.since,
+        arguments.until,
+        arguments.agent,
+        arguments.bundle,
+        arguments.trace_id,
+        arguments.session,
     )
-    trials = [what_if.WhatIf(change) for change in arguments.what_if]
-
-    def consume(line: Line, stored: str | None) -> None:
-        if agents.add(line, stored):
-            for trial in trials:
-                trial.notice(line)
-
-    skipped = inputs.read(arguments.files, arguments, consume)
+    reading = Report(selection, inputs.objectives(arguments), arguments.what_if)
+    skipped, agents = inputs.read(arguments.files, arguments, reading.add), reading.agents
+    if not agents and arguments.session is not None and agents.left_out:
+        raise _no_such_session(arguments.session, reading.sessions.longest())
     if not agents:
         raise inputs.nothing_found(", ".join(arguments.files), agents.left_out)
-    for requests in agents.values():
-        requests.finish()
-    for trial in trials:
-        trial.resolve_names(agents)
-    summaries: list[dict[str, Any]] = [
-        summary.summarise(requests) | {"what_if": [trial.result(requests) for trial in trials]}
-        for requests in sorted(agents.values(), key=lambda one: -sum(one.durations_s))
-    ]
-    report = {"schema": summary.SCHEMA, "agents": summaries, "skipped": asdict(skipped)}
+    report: Json = reading.finish() | {"skipped": asdict(skipped)}
     if arguments.html:
         from meshtrace.report.page import report_page
 
@@ -72,30 +68,31 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
 
     console = terminal.console()
-    for agent in summaries:
-        for part in _parts(agent):
-            terminal.show(console, part)
-            console.print()
+    if report["session"]:
+        terminal.show_paragraphs(console, _conversation(report["session"]))
+    for agent in report["agents"]:
+        terminal.show_paragraphs(console, _parts(agent))
         if arguments.trace_id and (line := agents[agent["name"]].slowest):
             try:
                 terminal.show(console, waterfall(line.entry().assessment, console.width))
             except DecodeError as error:
                 console.print(text(f"This request cannot be drawn: {error}", "yellow"))
+    terminal.show_paragraphs(console, _across_agents(report))
     if arguments.html:
         console.print(text(f"Wrote {arguments.html}", "dim"), soft_wrap=True)
     return 0
 
 
-def _parts(agent: dict[str, Any]) -> Iterator[RenderableType]:
+def _parts(agent: Json) -> Iterator[RenderableType]:
     attempts = f"  {units.plural(agent['attempts'], 'attempt')}: {wording.outcomes(agent)}  "
     yield Text.assemble(text(agent["name"], "bold"), attempts, (wording.period(agent), "dim"))
 
-    if agent["typical"]:
+    if agent["typical"] or agent["slowest_5_percent"]:
         verdicts = table("", "Bound by", ">Requests")
         for title, key in (("Typical request", "typical"), ("Slowest 5%", "slowest_5_percent")):
             if found := agent[key]:
                 said = Text.assemble(
-                    text(wording.verdict(found), "bold"), (f"  {wording.meaning(found)}", "dim")
+                    text(wording.verdict(found), "bold"), text(f"  {wording.meaning_in(agent, found)}", "dim")
                 )
                 verdicts.add_row(title, said, f"{found['requests']:,} of {found['of']:,}")
         yield verdicts
@@ -103,8 +100,12 @@ def _parts(agent: dict[str, Any]) -> Iterator[RenderableType]:
         yield Text("\n").join(map(text, wording.objectives(agent)))
     if agent["phases"]:
         yield _breakdown(agent)
+    if agent["sub_agents"]:
+        yield _sub_agents(agent["sub_agents"])
     for note in wording.gaps(agent):
-        yield text(note, "dim")
+        yield text(note, "yellow" if agent["unexplained"]["requests"] else "dim")
+    if health := wording.health(agent):
+        yield text(health, "bold green" if agent["nothing_to_fix"] else "")
     if agent["levers"] or agent["actions_without_estimate"]:
         yield _levers(agent)
     if agent["will_not_help"]:
@@ -120,8 +121,8 @@ def _parts(agent: dict[str, Any]) -> Iterator[RenderableType]:
         yield latency
     if len(agent["turns"]) > 1:
         yield _turns(agent["turns"])
-    if tokens := wording.tokens(agent):
-        yield text(tokens)
+    if tokens := list(filter(None, (wording.tokens(agent), wording.cache_sentences(agent)))):
+        yield Text("\n").join(map(text, tokens))
     if wording.traced(agent):
         yield _slowest(wording.traced(agent))
     if agent["domains"]:
@@ -132,10 +133,10 @@ def _parts(agent: dict[str, Any]) -> Iterator[RenderableType]:
         yield _what_if(agent)
 
 
-def _breakdown(agent: dict[str, Any]) -> RenderableType:
+def _breakdown(agent: Json) -> RenderableType:
     rows = table("Phase and cause", ">Mean", ">Share", "")
 
-    def add(name: Text, one: dict[str, Any], colour: str, block: str) -> None:
+    def add(name: Text, one: Json, colour: str, block: str) -> None:
         bar = Text(block * round(one["share"] * _BAR_COLUMNS), colour)
         rows.add_row(name, units.seconds(one["mean_s"]), wording.percent(one["share"]), bar)
 
@@ -143,33 +144,111 @@ def _breakdown(agent: dict[str, Any]) -> RenderableType:
         add(text(phase["phase"], "bold"), phase, PHASE_STYLES.get(phase["phase"], "dim"), "█")
         for part in wording.parts_of(agent, phase["phase"]):
             add(text(f"  {wording.cause(part)}"), part, wording.colour(part["cause"]), "━")
+    if agent["unexplained"]["share"]:
+        add(text(wording.NOT_EXPLAINED, "bold"), agent["unexplained"], "dim", "░")
     return rows
 
 
-def _levers(agent: dict[str, Any]) -> RenderableType:
+def _levers(agent: Json) -> RenderableType:
     caption = wording.ABOUT_LEVERS if agent["levers"] else ""
-    rows = table("What to change", ">Requests", ">Mean saving", ">Share", caption=caption)
-    for one in agent["levers"]:
-        saving = wording.lever_saving(one), wording.percent(one["share"])
-        rows.add_row(_with_id(one["lever"], one["id"]), f"{one['requests']:,}", *saving)
-    for one in agent["actions_without_estimate"]:
-        rows.add_row(text(one["text"], "cyan"), f"{one['requests']:,}", text("no estimate", "dim"))
+    title = "What would be faster" if agent["nothing_to_fix"] else "What to change"
+    actions = wording.actions(agent)
+    kinds = any(one["kind"] for one in actions)
+    rows = table(title, *["Kind"] * kinds, ">Requests", ">Mean saving", ">Share", caption=caption)
+    for one in actions:
+        estimated = "share" in one
+        saving = (wording.lever_saving(one), wording.percent(one["share"])) if estimated else ("no estimate",)
+        action = _with_id(one["text"], one["id"] if estimated else "").append(
+            wording.if_past(one, agent), "yellow"
+        )
+        rows.add_row(action, *[text(one["kind"] or "")] * kinds, f"{one['requests']:,}", *saving)
     return rows
+
+
+def _sub_agents(sub_agents: list[Json]) -> RenderableType:
+    said = any(one["verdict"] for one in sub_agents)
+    rows = table("Sub-agent", ">Calls", ">Share of the time", *["Its own verdict"] * said)
+    for one in sub_agents:
+        figures = f"{one['calls']:,}", wording.percent(one["share"])
+        rows.add_row(text(wording.sub_agent(one)), *figures, *[text(wording.sub_agent_verdict(one))] * said)
+    return rows
+
+
+def _conversation(session: Json) -> Iterator[RenderableType]:
+    turns = session["turns"]
+    day = (turns[0]["started_at"] or "")[:10]
+    yield Text.assemble(
+        text(f"Conversation {session['id']}", "bold"), f"  {units.plural(len(turns), 'turn')}  {day}"
+    )
+    columns = wording.turn_columns(turns)
+    rows = table(*columns, caption=wording.ABOUT_TURNS)
+    for cells in zip(*columns.values(), strict=True):
+        rows.add_row(*map(text, cells))
+    yield rows
+    if misses := wording.turn_misses(turns):
+        yield Group(*map(text, misses))
+
+
+def _across_agents(report: Json) -> Iterator[RenderableType]:
+    if engines := wording.shared_engines(report["engines"]):
+        rows = table(
+            "Engine and agent",
+            ">Calls",
+            ">Share",
+            ">Cost to others",
+            "Who lost it",
+            caption=wording.ABOUT_ENGINES,
+        )
+        for engine in engines[:_MOST_ROWS]:
+            rows.add_row(text(engine["engine"], "bold"))
+            for one in engine["agents"][:_MOST_ROWS]:
+                rows.add_row(
+                    text(f"  {one['name']}"),
+                    f"{one['calls']:,}" if one["calls"] else "",
+                    "not known" if one["share"] is None else wording.percent(one["share"]),
+                    units.seconds(one["cost_others_s"]) if one["delayed_s"] else "",
+                    text(wording.delayed(one)),
+                )
+        yield rows
+    for found in report["replicas"]:
+        rows = table("", ">Calls", ">Mean in flight", ">Share of the load")
+        rows.columns[0].header = text(f"Replicas of {found['model']}")
+        for one in found["replicas"][:_MOST_ROWS]:
+            figures = f"{one['calls']:,}", units.number(one["in_flight"]), wording.percent(one["share"])
+            rows.add_row(text(one["engine"]), *figures)
+        yield Group(rows, *(text(note, "yellow") for note in wording.replica_findings(found)))
+    if report["sessions"]:
+        rows = table(
+            "Conversations that took longest", "Agent", ">Turns", ">In all", caption=wording.ABOUT_SESSIONS
+        )
+        for one in report["sessions"]:
+            rows.add_row(
+                text(one["id"]), text(one["agent"]), f"{one['turns']:,}", units.seconds(one["total_s"])
+            )
+        yield rows
+
+
+def _no_such_session(name: str, longest: list[Json]) -> InputError:
+    if not longest:
+        return InputError(
+            "--session: none of these requests belongs to a conversation. "
+            "Name one with `meshtrace.request(session=...)`, or see the manual's page on the proxy"
+        )
+    ids = ", ".join(repr(one["id"]) for one in longest)
+    return InputError(
+        f"--session: no request has the id {name!r}. The conversations that took longest are {ids}"
+    )
 
 
 def _with_id(action: str, name: str) -> Text:
     return Text.assemble(text(action, "cyan"), text(f" [{name}]" if name and name != action else "", "dim"))
 
 
-def _percentiles(figures: dict[str, Any], percents: tuple[int, ...]) -> list[str]:
-    return [
-        units.seconds(figures[f"p{percent}"])
-        + ("*" if figures["n"] < percentiles.fewest_for(percent) else " ")
-        for percent in percents
-    ]
+def _percentiles(figures: Json, percents: tuple[int, ...]) -> list[str]:
+    return [wording.percentile(figures, percent) for percent in percents]
 
 
-def _turns(turns: list[dict[str, Any]]) -> RenderableType:
+def _turns(turns: list[Json]) -> RenderableType:
     rows = table("Turn of a conversation", ">Requests", ">p50", ">Prompt tokens, p50")
     for one in turns:
         rows.add_row(
@@ -178,34 +257,29 @@ def _turns(turns: list[dict[str, Any]]) -> RenderableType:
     return rows
 
 
-def _slowest(requests: list[dict[str, Any]]) -> RenderableType:
-    rows = table("Slowest requests, by trace id", ">Latency", "Bound by")
+def _slowest(requests: list[Json]) -> RenderableType:
+    rows = table("Slowest requests, by trace id", ">UTC", ">Latency", "Bound by")
     rows.columns[0].no_wrap = True  # An id is copied whole.
     for one in requests:
-        said = wording.verdict(one["verdict"]) if one["verdict"] else ""
-        ending = "" if one["outcome"] == "accepted" else f" [{one['outcome']}]"
-        rows.add_row(text(one["trace_id"][:32]), units.seconds(one["duration_s"]), text(said + ending))
+        figures = wording.clock(one["started_at"]), units.seconds(one["duration_s"])
+        rows.add_row(text(one["trace_id"][:32]), *figures, text(wording.bound_and_ended(one)))
     return rows
 
 
-def _domains(domains: list[dict[str, Any]]) -> RenderableType:
+def _domains(domains: list[Json]) -> RenderableType:
     rows = table("Domain", "Mean", "Ceiling", ">Share")
     for one in domains:
-        known = one["share"] is not None
-        rows.add_row(
-            text(f"{wording.DOMAINS[one['domain']]} {one['device'][:12]}"),
-            text(f"{units.rate(one['mean_bytes_per_s'])} ({one['source']})"),
-            text(
-                f"{units.rate(one['ceiling_bytes_per_s'])} ({one['ceiling_source']})"
-                if known
-                else "not known"
-            ),
-            wording.percent(one["share"]) if known else "",
-        )
+        ceiling, share = "not known", ""
+        if one["share"] is not None:
+            ceiling = f"{units.rate(one['ceiling_bytes_per_s'])} ({one['ceiling_source']})"
+            share = wording.percent(one["share"])
+        name = f"{wording.DOMAINS[one['domain']]} {one['device'][:12]}"
+        mean = f"{units.rate(one['mean_bytes_per_s'])} ({one['source']})"
+        rows.add_row(text(name), text(mean), text(ceiling), share)
     return rows
 
 
-def _what_if(agent: dict[str, Any]) -> RenderableType:
+def _what_if(agent: Json) -> RenderableType:
     left_out = dict.fromkeys(line for one in agent["what_if"] for line in one["leaves_out"])
     rows = table(
         "What if", ">p50", ">p95", ">Requests changed", caption=f"These are estimates. {' '.join(left_out)}"

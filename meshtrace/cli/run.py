@@ -14,9 +14,9 @@ from pathlib import Path
 
 from meshtrace import settings
 from meshtrace.cli import first_ceiling
-from meshtrace.cli.errors import CommandError
+from meshtrace.errors import InputError
 from meshtrace.export.console import printable
-from meshtrace.integrations import first_signs
+from meshtrace.probe.integrations import INTEGRATIONS, first_signs
 
 _OPTIONS = {
     "--service-name": ("OTEL_SERVICE_NAME", "NAME"),
@@ -61,13 +61,12 @@ def _may_run_python(program: str, command: list[str]) -> bool:
 def run(arguments: argparse.Namespace) -> int:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
-        raise CommandError("name a program, as in `meshtrace run -- python app.py`")
+        raise InputError("name a program, as in `meshtrace run -- python app.py`")
     given = {name: value for name, value in vars(arguments).items() if name.isupper() and value is not None}
     env = os.environ | given
     if not settings.is_disabled(env):
-        if journal := settings.resolve(
-            env=env
-        ).journal:  # A wrong setting fails here, not inside the program.
+        # A wrong setting fails here, not inside the program.
+        if journal := settings.resolve(INTEGRATIONS, env).journal:
             env["MESHTRACE_JOURNAL"] = str(journal)
         if program := shutil.which(command[0]):
             if not _may_run_python(program, command):
@@ -86,10 +85,8 @@ def run(arguments: argparse.Namespace) -> int:
             signal.signal(ignored, signal.SIG_DFL)
         os.execvpe(command[0], command, env)
     except OSError as error:
-        hint = (
-            f"; for a script, use `meshtrace run -- python {command[0]}`"
-            if command[0].endswith(".py")
-            else ""
-        )
-        status = 127 if isinstance(error, FileNotFoundError) else 126
-        raise CommandError(f"cannot run {command[0]}: {error.strerror}{hint}", status) from error
+        problem = f"cannot run {command[0]}: {error.strerror}"
+        if command[0].endswith(".py"):
+            problem += f"; for a script, use `meshtrace run -- python {command[0]}`"
+        print(f"meshtrace run: {printable(problem)}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126  # As a shell does.

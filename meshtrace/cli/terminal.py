@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterable
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table
@@ -26,6 +27,12 @@ def show(output: Console, renderable: RenderableType) -> None:
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
         output.print(line, soft_wrap=True)
+
+
+def show_paragraphs(output: Console, paragraphs: Iterable[RenderableType]) -> None:
+    for paragraph in paragraphs:
+        show(output, paragraph)
+        output.print()
 
 
 class CaptionedTable(Table):

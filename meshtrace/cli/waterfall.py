@@ -11,7 +11,8 @@ from rich.text import Text
 
 from meshtrace import units
 from meshtrace.cli.terminal import text
-from meshtrace.records.verdict import Assessment, Diagnosis, Part
+from meshtrace.diagnosis.actions import NOTHING_TO_FIX, describe_gain, numbered
+from meshtrace.records.verdict import Action, Assessment, Diagnosis, Part
 from meshtrace.report import charts, wording
 
 _NAME_COLUMNS = 26
@@ -55,9 +56,12 @@ def _parts(parts: list[Part]) -> RenderableType:
 
 
 def _actions(diagnosis: Diagnosis) -> RenderableType:
-    rows = Table.grid(padding=(0, 1))
-    for number, (action, saving) in enumerate(wording.advice(diagnosis), 1):
-        rows.add_row(f"{number}.", Text.assemble(text(action, "cyan"), "  ", text(saving, "dim")))
+    rows = Table.grid(Column(no_wrap=True), padding=(0, 1))
+    # A line of the first release has only the texts.
+    for number, action in numbered(diagnosis.actions or [Action("", lever) for lever in diagnosis.levers]):
+        advice = text(action.text, "bold green" if action.id == NOTHING_TO_FIX.id else "cyan")
+        about = " ".join(filter(None, (action.kind and f"[{action.kind}]", describe_gain(action))))
+        rows.add_row(number.strip(), Text.assemble(advice, "  ", text(about, "dim")))
     return rows
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from meshtrace.diagnosis import gpu_step
 from meshtrace.diagnosis.account import Account, Savings
-from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.diagnosis.phase_interval import PhaseInterval
 from meshtrace.performance.estimate import Estimate
 from meshtrace.performance.shares import clamp
 from meshtrace.performance.step_cost import Step
@@ -29,124 +29,124 @@ def combined(*changes: Savings) -> dict[int, Estimate]:
     return total
 
 
-def scaled(stretches: Iterable[Stretch], ratio_of: Callable[[Stretch], Estimate]) -> dict[int, Estimate]:
+def scaled(
+    intervals: Iterable[PhaseInterval], ratio_of: Callable[[PhaseInterval], Estimate]
+) -> dict[int, Estimate]:
     """For work that takes a ratio of its time. Stalls stay: they are as long as other calls' work."""
     savings = {}
-    for stretch in stretches:
-        ratio, work = ratio_of(stretch), 1 - stretch.stalled
+    for interval in intervals:
+        ratio, work = ratio_of(interval), 1 - interval.stalled
         if ratio != SAME:
-            savings[stretch.index] = Estimate(
-                *(work * (1 - one) for one in (ratio.expected, ratio.high, ratio.low))
-            )
+            expected, low, high = ratio
+            savings[interval.index] = Estimate(work * (1 - expected), work * (1 - high), work * (1 - low))
     return savings
 
 
-def output_tokens(account: Account, kept_of: Callable[[Stretch], float]) -> Savings:
+def output_tokens(account: Account, kept_of: Callable[[PhaseInterval], float]) -> Savings:
     """`kept_of` gives a call's new number of tokens over its present one."""
 
-    def ratio(stretch: Stretch) -> Estimate:
-        kept, tokens = kept_of(stretch), stretch.answer_tokens
-        steps = (
-            max(tokens * kept - 1, 0) / (tokens - 1) if tokens > 1 else kept
-        )  # The first comes out of prefill.
-        step = _step_at(stretch, stretch.context_tokens - tokens * (1 - kept) / 2)
-        return Estimate(*(steps * one for one in step))
+    def ratio(interval: PhaseInterval) -> Estimate:
+        kept, tokens = kept_of(interval), interval.answer_tokens
+        # The first token comes out of prefill.
+        steps = max(tokens * kept - 1, 0) / (tokens - 1) if tokens > 1 else kept
+        step = _step_at(interval, interval.context_tokens - tokens * (1 - kept) / 2)
+        return Estimate(steps * step.expected, steps * step.low, steps * step.high)
 
-    return scaled((one for one in account.stretches if one.phase == "decode"), ratio)
+    return scaled((one for one in account.intervals if one.phase == "decode"), ratio)
 
 
 def prompt_tokens(account: Account, kept: float) -> Savings:
-    def of_prefill(stretch: Stretch) -> Estimate:
-        usual, tokens = stretch.usual, stretch.context_tokens
+    def of_prefill(interval: PhaseInterval) -> Estimate:
+        usual, tokens = interval.usual, interval.context_tokens
         # Attention makes each token dearer as the prompt grows, and a call has a fixed cost too.
         each = usual.at(tokens * kept) / usual.at(tokens) if usual else 1
-        fixed = 8 / (8 + stretch.evaluated_tokens) if stretch.prompt_tokens else 0
+        fixed = 8 / (8 + interval.evaluated_tokens) if interval.prompt_tokens else 0
         # The cut may fall in the part that was cached, which took no time.
-        most = clamp(kept * stretch.prompt_tokens / max(stretch.evaluated_tokens, 1), kept, max(kept, 1))
+        most = clamp(kept * interval.prompt_tokens / max(interval.evaluated_tokens, 1), kept, max(kept, 1))
         bounds = (kept * each * kept**0.3, kept + (1 - kept) * clamp(2 * fixed + 0.1), most)
         expected = kept * each + (1 - kept) * fixed
         return Estimate(expected, min(*bounds, expected), max(*bounds, expected))
 
-    def of_decode(stretch: Stretch) -> Estimate:
-        fewer = stretch.prompt_tokens * (1 - kept)
-        return _step_at(stretch, stretch.context_tokens - fewer)
+    def of_decode(interval: PhaseInterval) -> Estimate:
+        fewer = interval.prompt_tokens * (1 - kept)
+        return _step_at(interval, interval.context_tokens - fewer)
 
-    prefills = (one for one in account.stretches if one.phase == "prefill")
+    prefills = (one for one in account.intervals if one.phase == "prefill")
     return {} if kept == 1 else scaled(prefills, of_prefill) | scaled(account.in_phase("decode"), of_decode)
 
 
 def memory(
-    account: Account, weights_of: Callable[[Stretch], float], bytes_per_s: float | None = None
+    account: Account, weights_of: Callable[[PhaseInterval], float], bytes_per_s: float | None = None
 ) -> Savings:
     """Other weights, as a ratio to the present ones, or memory with another bandwidth."""
 
-    def ratio(stretch: Stretch) -> Estimate:
-        weights, step_s, device = weights_of(stretch), gpu_step.working_step_s(stretch), stretch.device
-        if not step_s or not stretch.facts.step_bytes:
+    def ratio(interval: PhaseInterval) -> Estimate:
+        weights, step_s, device = weights_of(interval), interval.working_step_s, interval.device
+        if not step_s or not interval.facts.step_bytes:
             return SAME
-        after = replace(stretch.step, facts=stretch.facts.with_weights_scaled(weights))
+        after = replace(interval.step, facts=interval.facts.with_weights_scaled(weights))
         if device:
             faster = replace(device, hbm_bytes_per_s=bytes_per_s, calibrated=False) if bytes_per_s else device
-            return gpu_step.changed(stretch, after, faster)
-        if bytes_per_s is None and (seen := seen_format(stretch, weights)):
-            return format_ratio(stretch, seen)
-        return _on_a_cpu(stretch, step_s, after, bytes_per_s)
+            return gpu_step.changed(interval, after, faster)
+        if bytes_per_s is None and (seen := seen_format(interval, weights)):
+            return format_ratio(interval, seen)
+        return _on_a_cpu(interval, step_s, after, bytes_per_s)
 
     return scaled(account.in_phase("decode"), ratio)
 
 
-def seen_format(stretch: Stretch, weights: float) -> OtherFormat | None:
-    wanted = (stretch.facts.step_bytes or 0) * weights
+def seen_format(interval: PhaseInterval, weights: float) -> OtherFormat | None:
+    wanted = (interval.facts.step_bytes or 0) * weights
     return next(
-        (one for one in stretch.baseline.other_formats if abs(one.step_bytes - wanted) < wanted / 10), None
+        (one for one in interval.baseline.other_formats if abs(one.step_bytes - wanted) < wanted / 10), None
     )
 
 
-def format_ratio(stretch: Stretch, other: OtherFormat) -> Estimate:
+def format_ratio(interval: PhaseInterval, other: OtherFormat) -> Estimate:
     """The phase's time with that format over its time now, both as this device has run them."""
-    theirs = other.step if stretch.phase == "decode" else other.prefill
-    work = stretch.steps if stretch.phase == "decode" else stretch.evaluated_tokens
-    if theirs is None or not work or stretch.disturbed >= 1:
+    theirs = other.step if interval.phase == "decode" else other.prefill
+    work = interval.steps if interval.phase == "decode" else interval.evaluated_tokens
+    if theirs is None or not work or interval.disturbed >= 1:
         return SAME
-    ours_s = stretch.usual.at(stretch.context_tokens) if stretch.usual else None
-    ratio = theirs.at(stretch.context_tokens) / (
-        ours_s or stretch.duration_s * (1 - stretch.disturbed) / work
+    ours_s = interval.usual.at(interval.context_tokens) if interval.usual else None
+    ratio = theirs.at(interval.context_tokens) / (
+        ours_s or interval.duration_s * (1 - interval.disturbed) / work
     )
     doubt = 1.25 + 2 * theirs.spread
     return Estimate(ratio, ratio / doubt, ratio * doubt)
 
 
-def _on_a_cpu(stretch: Stretch, step_s: float, after: Step, bytes_per_s: float | None) -> Estimate:
+def _on_a_cpu(interval: PhaseInterval, step_s: float, after: Step, bytes_per_s: float | None) -> Estimate:
     """Only the time that the bytes need is known to change. With no ceiling, that is taken to be all."""
-    on_cpu = stretch.conditions.processor == "cpu"
-    ceiling = stretch.conditions.cpu.dram_ceiling_bytes_per_s if on_cpu else None
-    rate = max(ceiling or 0, stretch.step.size_bytes / step_s)
+    on_cpu = interval.conditions.processor == "cpu"
+    ceiling = interval.conditions.cpu.dram_ceiling_bytes_per_s if on_cpu else None
+    rate = max(ceiling or 0, interval.step.size_bytes / step_s)
     reading, reading_after = (
-        stretch.step.size_bytes / rate / step_s,
+        interval.step.size_bytes / rate / step_s,
         after.size_bytes / (bytes_per_s or rate) / step_s,
     )
-    expected, weights = 1 - reading + reading_after, after.weight_bytes / stretch.step.weight_bytes
+    expected, weights = 1 - reading + reading_after, after.weight_bytes / interval.step.weight_bytes
     worst = max(weights, 1 + (_SLOWEST_UNPACKING - 1) * clamp(2 * (1 - weights)))
     return Estimate(expected, min(expected, reading_after / reading), max(expected, worst))
 
 
-def _step_at(stretch: Stretch, context_tokens: float) -> Estimate:
+def _step_at(interval: PhaseInterval, context_tokens: float) -> Estimate:
     """A step's time at another context length, over its time now."""
-    step_s, usual = gpu_step.working_step_s(stretch), stretch.baseline.step
-    after = replace(stretch.step, context_tokens=max(context_tokens, 0))
-    if not step_s or context_tokens == stretch.context_tokens:
+    step_s, usual = interval.working_step_s, interval.baseline.step
+    after = Step(interval.facts, max(context_tokens, 0), interval.step.batch)
+    if not step_s or context_tokens == interval.context_tokens:
         return SAME
     # The context is at most all of a step's cost.
-    least, most = sorted((1, after.context_tokens / max(stretch.context_tokens, 1)))
-    if stretch.device and stretch.facts.step_bytes:
+    least, most = sorted((1, after.context_tokens / max(interval.context_tokens, 1)))
+    if interval.device and interval.facts.step_bytes:
         return Estimate(
-            *(clamp(one, least, most) for one in gpu_step.changed(stretch, after, stretch.device))
+            *(clamp(one, least, most) for one in gpu_step.changed(interval, after, interval.device))
         )
     if usual and usual.seconds_per_context_token:
-        change = usual.at(after.context_tokens) / usual.at(stretch.context_tokens) - 1
+        change = usual.at(after.context_tokens) / usual.at(interval.context_tokens) - 1
         return _around(change, 0.5, 1.5)
     # A CPU's attention costs at least its bytes, and has been seen to cost ten times as much.
-    change = after.size_bytes / stretch.step.size_bytes - 1 if stretch.facts.step_bytes else 0
+    change = after.size_bytes / interval.step.size_bytes - 1 if interval.facts.step_bytes else 0
     limit = (most - least) / abs(change) if change else 1
     return _around(change, 0.5, clamp(limit, 1, 10))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshtrace.diagnosis import changes
 from meshtrace.diagnosis.account import Account, Savings
 from meshtrace.diagnosis.actions import proposals
-from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.diagnosis.phase_interval import PhaseInterval
 from meshtrace.performance.estimate import Estimate
 from meshtrace.records.verdict import Assessment
 
@@ -46,29 +46,30 @@ def predict(assessment: Assessment, change: Change) -> Prediction:
 
 
 def _savings(account: Account, change: Change, caveats: list[str]) -> Iterator[Savings]:
-    def factor(stretch: Stretch) -> float:
-        tool = change.tools.get(stretch.tool.name, 1) if stretch.phase == "tool" else 1
-        return tool * change.phases.get(stretch.phase, 1)
+    def factor(interval: PhaseInterval) -> float:
+        tool = change.tools.get(interval.tool.name, 1) if interval.phase == "tool" else 1
+        return tool * change.phases.get(interval.phase, 1)
 
-    def weights(stretch: Stretch) -> float:
-        given, present = change.weight_bytes, stretch.facts.step_bytes
+    def weights(interval: PhaseInterval) -> float:
+        given, present = change.weight_bytes, interval.facts.step_bytes
         return change.weights * (given / present if given and present else 1)
 
-    yield {one.index: Estimate(*[1 - factor(one)] * 3) for one in account.stretches if factor(one) != 1}
+    yield {one.index: Estimate(*[1 - factor(one)] * 3) for one in account.intervals if factor(one) != 1}
     if change.output_tokens != 1:
         yield changes.output_tokens(account, lambda _: change.output_tokens)
     yield changes.prompt_tokens(account, change.prompt_tokens)
     if change.weight_bytes or change.weights != 1 or change.bytes_per_s:
         yield changes.memory(account, weights, change.bytes_per_s)
-        for stretch in account.in_phase("decode"):
-            if not (stretch.facts.step_bytes and stretch.step_s):
+        for interval in account.in_phase("decode"):
+            if not (interval.facts.step_bytes and interval.step_s):
                 caveats.append(_NO_BYTES)
-            elif not stretch.device and not changes.seen_format(stretch, weights(stretch)):
+            elif not interval.device and not changes.seen_format(interval, weights(interval)):
                 known = (
-                    stretch.conditions.processor == "cpu" and stretch.conditions.cpu.dram_ceiling_bytes_per_s
+                    interval.conditions.processor == "cpu"
+                    and interval.conditions.cpu.dram_ceiling_bytes_per_s
                 )
-                caveats += [_NO_CEILING] * (not known) + [_UNPACKING] * (weights(stretch) != 1)
-    for name, proposal in proposals(account, account.entries).items() if change.actions else ():
+                caveats += [_NO_CEILING] * (not known) + [_UNPACKING] * (weights(interval) != 1)
+    for name, proposal in proposals(account).items() if change.actions else ():
         if not change.actions.isdisjoint((name, name.partition(":")[0])):
             yield proposal.savings
             caveats += [] if proposal.savings else [_NO_ESTIMATE.format(name)]

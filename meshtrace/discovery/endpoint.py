@@ -36,7 +36,7 @@ _SERVED = ("context_tokens", "gpu_share", "slots", "cache_block_tokens")  # What
 Host = LocalHost | MonitorClient
 
 
-class Server(NamedTuple):
+class ServingEngine(NamedTuple):
     """The engine's process that served a call."""
 
     host: Host
@@ -49,12 +49,7 @@ def may_have_metrics(engine: Engine) -> bool:
 
 class Endpoint:
     def __init__(
-        self,
-        url: str,
-        settings: Settings,
-        local: LocalHost,
-        monitors: Sequence[MonitorClient],
-        clock: Callable[[], int] = monotonic_ns,
+        self, url: str, settings: Settings, local: LocalHost, monitors: Sequence[MonitorClient]
     ) -> None:
         self.url = url
         self.port = urlsplit(url).port or 0
@@ -64,18 +59,17 @@ class Endpoint:
         self.is_here = False
         self.is_public = True
         self.may_have_metrics = False  # It is known to serve a model, and not by an engine that has no page.
-        self.latest_facts: dict[str, ModelFacts] = {}  # By model.
+        self.last_facts: dict[str, ModelFacts] = {}  # By model.
         self._local = local
         self._monitors = monitors
-        self._clock = clock
         self._stated_urls = [behind for called, behind in settings.engine_urls if called == origin(url)]
         self._stated: list[StatedEngine] = []
         self._addresses: set[str] = set()
         self._listening_key: str | None = None  # Of the engine of this host that itself listens on the port.
         self._is_relayed = False
         self._attributions: dict[Host, Attribution] = {}
-        self._servers: OrderedDict[Interval, Server | None] = OrderedDict()
-        self._located_ns = self._scanned_ns = clock()
+        self._servers: OrderedDict[Interval, ServingEngine | None] = OrderedDict()
+        self._located_ns = self._scanned_ns = monotonic_ns()
         self._scan_gap_ns = _FIRST_SCAN_GAP_NS
         self._family: tuple[int, ...] = ()
         self._asked_ns: dict[tuple[str, str], int] = {}  # These two are by an engine's key and a model.
@@ -91,10 +85,10 @@ class Endpoint:
     def needs_locating(self) -> bool:
         if self._has_lost_an_engine():
             return True
-        return not self._listening_key and self._clock() - self._located_ns > _TRUSTED_NS
+        return not self._listening_key and monotonic_ns() - self._located_ns > _TRUSTED_NS
 
     def locate(self) -> None:
-        self._located_ns = self._clock()
+        self._located_ns = monotonic_ns()
         addresses = self._addresses = ports.addresses_of(urlsplit(self.url).hostname or "")
         self.is_here = ports.is_this_host(addresses)
         public = not addresses or any(ipaddress.ip_address(address).is_global for address in addresses)
@@ -107,7 +101,7 @@ class Endpoint:
             self.scan()
 
     def needs_scan(self, activity: Activity) -> bool:
-        """While a call is in flight, and the engines that are known do not account for it."""
+        """True while a call is in flight that the known engines do not account for."""
         if not (activity.in_flight and self._may_be_local):
             return False
         local, known = self._local, {one.key for one in self.local_engines()}
@@ -121,21 +115,21 @@ class Endpoint:
             if working and working <= known:
                 self._scan_gap_ns = _FIRST_SCAN_GAP_NS
                 return False
-            if not working and self._clock() - activity.since_ns < _WORK_SHOWS_NS:
+            if not working and monotonic_ns() - activity.since_ns < _WORK_SHOWS_NS:
                 return False
         gap_ns = max(self._scan_gap_ns, _SCAN_COST_MULTIPLE * local.scan_cost_ns)
-        return self._clock() - self._scanned_ns >= gap_ns
+        return monotonic_ns() - self._scanned_ns >= gap_ns
 
     def scan(self) -> None:
         """Each scan that finds nothing new doubles the wait for the next."""
         local, was_relayed = self._local, self._is_relayed
-        changed = local.scan(relays=was_relayed)
+        changed = local.scan(self._stated or [(self._addresses, self.port)], relays=was_relayed)
         self._listening_key = local.key_at(self._addresses, self.port) if self.is_here else None
         self._is_relayed = self._listening_key is None and not self._stated
         if self._is_relayed and not was_relayed and local.engines:
-            local.scan(relays=True)
-        local.watch([one.key for one in (self.local_engines() if self._listening_key else local.engines)])
-        self._scanned_ns = self._clock()
+            local.scan((), relays=True)
+        local.watch([one.key for one in (local.engines if self._is_relayed else self.local_engines())])
+        self._scanned_ns = monotonic_ns()
         self._scan_gap_ns = min(max(0 if changed else 2 * self._scan_gap_ns, _FIRST_SCAN_GAP_NS), _TRUSTED_NS)
 
     def local_engines(self) -> list[SeenEngine]:
@@ -160,33 +154,37 @@ class Endpoint:
 
     # Who served a call
 
-    def server_of(self, call: Interval, called_directly: Iterable[str] = ()) -> Server | None:
-        """`called_directly` has the keys of engines whose work the app's other calls explain."""
+    def server_of(
+        self, call: Interval, called_directly: Callable[[], Iterable[str]] = tuple
+    ) -> ServingEngine | None:
+        """`called_directly` gives the keys of engines whose work the app's other calls explain."""
+        if known := self._servers.get(call):
+            return known
         if call not in self._servers:
             if len(self._servers) >= _MOST_CALLS:
                 self._servers.popitem(last=False)
             relayed = [host for host in self._hosts() if not self._listening(host)]
-            explained = set(called_directly) if relayed else set()
+            explained = set(called_directly()) if relayed else set()
             for host in relayed:
                 engines = [one for one in host.engines if one.key not in explained]
                 self._attribution(host).learn(call, engines)
         # Not final while it is None: the engine may be found before the call's request ends.
-        self._servers[call] = self._servers.get(call) or self._find_server(call)
-        return self._servers[call]
+        found = self._servers[call] = self._find_server(call)
+        return found
 
     def listening_keys(self) -> list[str]:
         return [found.key for host in self._hosts() if (found := self._listening(host))]
 
-    def servers(self) -> list[Server]:
+    def servers(self) -> list[ServingEngine]:
         """All that are known to be behind it. A router's children come before the router."""
         for host in self._hosts():
             listening = self._listening(host)
             running = [one for one in host.engines if not one.ended and one != listening]
             if found := [*self._attribution(host).behind(running), *filter(None, [listening])]:
-                return [Server(host, one) for one in found]
+                return [ServingEngine(host, one) for one in found]
         return []
 
-    def engine(self, server: Server | None) -> Engine:
+    def engine(self, server: ServingEngine | None) -> Engine:
         names = {one.engine.engine for one in ([server] if server else self.servers())}
         seen = named(names.pop()) if len(names) == 1 else UNKNOWN
         return self._replied_as if seen is UNKNOWN else seen
@@ -199,10 +197,10 @@ class Endpoint:
 
     # Its models
 
-    def claim_lookup(self, server: Server | None, model: str, loaded_ns: int) -> bool:
+    def claim_lookup(self, server: ServingEngine | None, model: str, loaded_ns: int) -> bool:
         """Whether the model's facts are stale. A load may have placed it anew."""
         wanted = _key(server), model
-        asked_ns, now_ns = self._asked_ns.get(wanted), self._clock()
+        asked_ns, now_ns = self._asked_ns.get(wanted), monotonic_ns()
         loaded_ns = max(loaded_ns, (server and server.engine.started_ns) or 0)
         if asked_ns is None and len(self._asked_ns) >= _MOST_MODELS:
             oldest = min(self._asked_ns, key=self._asked_ns.__getitem__)
@@ -215,7 +213,7 @@ class Endpoint:
         self._asked_ns[wanted] = now_ns
         return True
 
-    def look_up(self, server: Server | None, engine_name: str, model: str) -> None:
+    def look_up(self, server: ServingEngine | None, engine_name: str, model: str) -> None:
         if named(engine_name) is not UNKNOWN:
             self._replied_as = named(engine_name)
         engine, key = self.engine(server), _key(server)
@@ -226,25 +224,25 @@ class Endpoint:
             engine = self.identify() if engine is UNKNOWN else engine
             self._facts[key, model] = engine.look_up(self.metadata, model)
 
-    def facts(self, server: Server | None, model: str) -> ModelFacts | None:
+    def facts(self, server: ServingEngine | None, model: str) -> ModelFacts | None:
         found = self._merged_facts(server, model)
-        if found and (model in self.latest_facts or len(self.latest_facts) < _MOST_MODELS):
-            self.latest_facts[model] = found
+        if found and (model in self.last_facts or len(self.last_facts) < _MOST_MODELS):
+            self.last_facts[model] = found
         return found
 
-    def _merged_facts(self, server: Server | None, model: str) -> ModelFacts | None:
+    def _merged_facts(self, server: ServingEngine | None, model: str) -> ModelFacts | None:
         asked, in_file = self._facts.get((_key(server), model)), server.engine.facts if server else None
         if in_file and (asked is None or self.has_replicas):  # Any replica may have answered the app.
             return in_file
-        if asked is None or in_file is None or asked.step_bytes:
+        if asked is None or in_file is None:
             return asked
-        return replace(
-            in_file, **{name: told for name in _SERVED if (told := getattr(asked, name)) is not None}
-        )
+        served = {name: told for name in _SERVED if (told := getattr(asked, name)) is not None}
+        merged = asked if asked.step_bytes else replace(in_file, **served)
+        return replace(merged, settings={**in_file.settings, **asked.settings})
 
     @property
     def _may_be_local(self) -> bool:
-        return not self.monitor if self._stated else self.is_here
+        return self._local.is_sampled and (not self.monitor if self._stated else self.is_here)
 
     def _as_stated(self, url: str, addresses: set[str]) -> StatedEngine:
         """An engine that listens on every address of its host goes by the loopback one."""
@@ -265,13 +263,13 @@ class Endpoint:
             return None if self._stated else host.engine_at(self._addresses, self.port, self._replied_as)
         return next((one for one in host.engines if one.key == self._listening_key), None)
 
-    def _find_server(self, call: Interval) -> Server | None:
+    def _find_server(self, call: Interval) -> ServingEngine | None:
         for host in self._hosts():
             listening = self._listening(host)
             others = [one for one in host.engines if one is not listening]
             # A router listens, and one of its children serves.
             if found := self._attribution(host).server_of(call, others) or listening:
-                return Server(host, found)
+                return ServingEngine(host, found)
         return None
 
     def _has_lost_an_engine(self) -> bool:
@@ -292,7 +290,7 @@ class Endpoint:
         return not set(family) <= set(map(self._local.pid_of, known))
 
 
-def _key(server: Server | None) -> str:
+def _key(server: ServingEngine | None) -> str:
     return server.engine.key if server else ""
 
 

@@ -1,4 +1,4 @@
-"""Reads engines' metrics pages while they have work, for the app and for the monitor alike."""
+"""Reads what engines say of their load while they have work, for an analyser and for a monitor alike."""
 
 from __future__ import annotations
 
@@ -6,11 +6,16 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from time import monotonic_ns
-from typing import NamedTuple
+from itertools import chain, pairwise
+from time import monotonic_ns, thread_time_ns
+from typing import NamedTuple, TypeVar
 
 from meshtrace import faults
+from meshtrace.calls.untraced import NewPrompts
 from meshtrace.discovery.engine_load import has_restarted, parse_load
+from meshtrace.discovery.slots import Slot, parse_slots, prompts_between
+from meshtrace.engines import UNKNOWN
+from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
 from meshtrace.hardware.history import MOST_SAMPLES
 from meshtrace.hardware.source import Fields, Source
@@ -22,16 +27,22 @@ PERIOD_NS = NS_PER_S // 2
 MOST_READS_PER_S = 4
 _BURST_READS = 8
 _FRESH_NS = PERIOD_NS * 3 // 2
-_CHECK_S = 0.02
-_TIMEOUT_S = 15.0  # llama-server answers only between batches, and a CPU takes seconds over one.
+_CHECK_S = 0.1  # While it has work. The end of a call wakes it sooner.
+_TIMEOUT_S = 120.0  # llama-server answers only between steps, and a CPU can take a minute over one.
+_COST_MULTIPLE = 30  # So that a host's long table of sockets takes at most 3% of a core.
 _FIRST_PAUSE_NS = 5 * NS_PER_S
 _LONGEST_PAUSE_NS = 600 * NS_PER_S
+_SKIP_NS = 60 * NS_PER_S
+_T = TypeVar("_T")
 
 
 class Activity(NamedTuple):
+    """The generating calls of all workers to one endpoint."""
+
     in_flight: bool = False
     last_end_ns: int = 0
     since_ns: int = 0  # When the oldest call in flight began.
+    protocol: str = ""  # Of a call in flight whose request names a model.
 
 
 class _Reading(NamedTuple):
@@ -40,6 +51,7 @@ class _Reading(NamedTuple):
     asked_ns: int
     answered_ns: int
     load: EngineLoad
+    prompts: int | None  # Evaluated since the reading before, by the engine's slots.
 
 
 def _ended(load: EngineLoad) -> float | None:
@@ -51,21 +63,38 @@ class LoadReader:
     """One engine's page. It has a thread of its own, so that a slow engine delays nothing else."""
 
     def __init__(
-        self, metadata: Metadata, activity: Callable[[], Activity], clock: Callable[[], int] = monotonic_ns
+        self,
+        metadata: Metadata,
+        activity: Callable[[], Activity],
+        clock: Callable[[], int] = monotonic_ns,
+        *,
+        engine: Engine = UNKNOWN,
+        connections: Callable[[], int | None] | None = None,
     ) -> None:
+        """`connections` counts those of other processes. It stands in for an engine that has no page."""
         self.problem = ""  # Why the last read gave nothing.
+        self._engine = engine
+        self._connections = connections
+        self._slots: tuple[Slot, ...] | None = None
+        self._skipped_until_ns: dict[str, int] = {}  # For a page that is off, while the other one answers.
         self._metadata = metadata
         self._activity = activity
         self._clock = clock
         self._readings: deque[_Reading] = deque(maxlen=MOST_SAMPLES)
         self._asked_ns = 0
-        self._waiting = False  # For the page that was asked for last.
+        self._waiting = False  # True while a request for the page is unanswered.
+        self._resting = False  # Its thread sleeps until it is woken.
         self._credit = float(_BURST_READS)
         self._pause_ns = _FIRST_PAUSE_NS
         self._paused_until_ns = 0
         self._changed = threading.Condition()
         self._wake = threading.Event()
         self._stopped = False
+
+    def recognise(self, engine: Engine) -> None:
+        """A remote endpoint's engine is known only after its first reply."""
+        if engine.slots_page and engine is not self._engine:
+            self._engine, self._paused_until_ns = engine, 0
 
     def start(self) -> None:
         try:
@@ -78,7 +107,8 @@ class LoadReader:
         self._wake.set()
 
     def wake(self) -> None:
-        if self._has_work():
+        """It is called for every call, so the thread is woken only if that makes a difference."""
+        if not self._waiting and (self._has_work() if self._resting else self._is_due()):
             self._wake.set()
 
     def current(self) -> EngineLoad | None:
@@ -111,6 +141,17 @@ class LoadReader:
                     return reading.load, after
         return None
 
+    def new_prompts(self, start_ns: int, end_ns: int) -> list[NewPrompts]:
+        found = []
+        with self._changed:
+            for later, earlier in pairwise(chain(reversed(self._readings), [None])):
+                if later is None or later.answered_ns <= start_ns:
+                    break
+                after_ns = earlier.answered_ns if earlier else start_ns
+                if later.prompts and after_ns < end_ns:
+                    found.append(NewPrompts(later.prompts, after_ns, later.asked_ns, later.answered_ns))
+        return found
+
     def catch_up(self, at_ns: int, timeout_s: float) -> None:
         """Waits for a reading from `at_ns` or later, unless none is to be expected in that time."""
 
@@ -125,43 +166,78 @@ class LoadReader:
             self._changed.wait_for(is_settled, timeout_s)
 
     def read_if_due(self) -> None:
-        now_ns, activity = self._clock(), self._activity()
-        since_ns = now_ns - self._asked_ns
-        credit = min(self._credit + MOST_READS_PER_S * since_ns / NS_PER_S, _BURST_READS)
-        due = self._has_ended(activity) or (activity.in_flight and since_ns >= PERIOD_NS)
-        if due and credit >= 1 and now_ns >= self._paused_until_ns:
-            self._credit = credit - 1
+        if self._is_due():
+            self._credit = self._credit_now() - 1
             self.read()
 
     def read(self) -> EngineLoad | None:
         with self._changed:
             self._asked_ns, self._waiting = self._clock(), True
-        load = None
+        load = prompts = None
         try:
-            load = parse_load(self._metadata.page("/metrics", _TIMEOUT_S))
-            self.problem = "" if load else "it has none of a known engine's series"
-        except OSError as error:
-            self.problem = str(error)
+            load, prompts = (self._count(self._connections), None) if self._connections else self._ask()
         finally:
             with self._changed:
-                self._keep(load)
+                self._keep(load, prompts)
                 self._waiting = False
                 self._changed.notify_all()
         return load
 
-    def _keep(self, load: EngineLoad | None) -> None:
+    def _count(self, connections: Callable[[], int | None]) -> EngineLoad | None:
+        began_ns = thread_time_ns()
+        count = connections()
+        self._paused_until_ns = self._clock() + _COST_MULTIPLE * (thread_time_ns() - began_ns)
+        return None if count is None else EngineLoad(connections=count)
+
+    def _ask(self) -> tuple[EngineLoad | None, int | None]:
+        load, page = self._page("/metrics", parse_load), self._engine.slots_page
+        slots = self._page(page, parse_slots) if page else None
+        earlier, self._slots = self._slots, slots
+        if not (load or slots):  # The engine may be starting, so both are tried after the pause.
+            self._skipped_until_ns.clear()
+        if not slots:
+            return load, None
+        running = sum(slot.is_busy for slot in slots)
+        return replace(load or EngineLoad(), running=running), prompts_between(earlier, slots)
+
+    def _page(self, path: str, parse: Callable[[str], _T | None]) -> _T | None:
+        if self._clock() < self._skipped_until_ns.get(path, 0):
+            return None
+        try:
+            if found := parse(self._metadata.page(path, _TIMEOUT_S)):
+                return found
+            self.problem = "it has none of a known engine's series"
+        except OSError as error:
+            self.problem = str(error)
+        self._skipped_until_ns[path] = self._clock() + _SKIP_NS
+        return None
+
+    def _keep(self, load: EngineLoad | None, prompts: int | None) -> None:
         now_ns = self._clock()
         if load and self._readings and has_restarted(self._readings[-1].load, load):
             # Or a balancer gave another replica's page. Either way, the totals cannot be compared.
             self._readings.clear()
             load, self.problem = None, "its totals fell: it has restarted, or several replicas answer"
         if load:
-            self._readings.append(_Reading(self._asked_ns, now_ns, load))
+            self._readings.append(_Reading(self._asked_ns, now_ns, load, prompts))
+            self.problem = ""
             return
         if now_ns - self._paused_until_ns > _LONGEST_PAUSE_NS:
             self._pause_ns = _FIRST_PAUSE_NS
         self._paused_until_ns = now_ns + self._pause_ns
         self._pause_ns = min(self._pause_ns * 4, _LONGEST_PAUSE_NS)
+
+    def _credit_now(self) -> float:
+        return min(
+            self._credit + MOST_READS_PER_S * (self._clock() - self._asked_ns) / NS_PER_S, _BURST_READS
+        )
+
+    def _is_due(self) -> bool:
+        now_ns = self._clock()
+        if now_ns < self._paused_until_ns or self._credit_now() < 1:
+            return False
+        activity = self._activity()
+        return self._has_ended(activity) or (activity.in_flight and now_ns - self._asked_ns >= PERIOD_NS)
 
     def _has_ended(self, activity: Activity) -> bool:
         """Whether a call has just ended, after the last read."""
@@ -176,8 +252,10 @@ class LoadReader:
         while not self._stopped:
             self._wake.clear()
             faults.guarded(self.read_if_due)()
-            if not self._stopped:
-                self._wake.wait(_CHECK_S if self._has_work() else None)
+            self._resting = True  # Before it looks, so that work which comes meanwhile wakes it.
+            self._resting = not self._has_work()
+            if not (self._stopped or self._is_due()):
+                self._wake.wait(None if self._resting else _CHECK_S)
 
 
 class LoadReaders(Source):

@@ -12,12 +12,13 @@ from pathlib import Path
 
 import psutil
 
+from meshtrace.discovery import listeners
 from meshtrace.engines import of_command
 from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
+from meshtrace.hardware.host.processes import children_of
 from meshtrace.hardware.source import read_text
 
-_LISTEN = "0A"
 ANY_ADDRESS = ("0.0.0.0", "::")
 
 Commands = Mapping[int, tuple[str, ...]]  # By process id.
@@ -49,7 +50,11 @@ class EnginePort:
             for name in ("OMP_NUM_THREADS", *self.engine.variables)
             if name in environment
         }
-        return Metadata(url, self.resolve, self.command, api_key, wanted)
+        router = commands([self.router_pid]).get(self.router_pid, ()) if self.router_pid else ()
+        return Metadata(url, self.resolve, self.command, api_key, wanted, self._child_commands, router)
+
+    def _child_commands(self) -> list[tuple[str, ...]]:
+        return list(commands(children_of(self.pid)).values())
 
     def resolve(self, path: str) -> Path:
         """A path of the engine's, which may have a container's file system of its own."""
@@ -89,9 +94,10 @@ def find(
     return None
 
 
-def commands() -> Commands:
+def commands(pids: Iterable[int] | None = None) -> Commands:
+    """Without `pids`, of every process: that is only for a command that was asked to survey the host."""
     found = {}
-    for pid in psutil.pids():  # Not process_iter: its cache is shared with the app.
+    for pid in psutil.pids() if pids is None else pids:
         try:
             process = psutil.Process(pid)
             found[pid] = tuple(process.cmdline() or [process.name()])
@@ -107,18 +113,17 @@ def engine_ports(known: Commands | None = None, *, in_containers: bool = False) 
     found = []
     for pid, engine in engines.items():
         try:
-            process = psutil.Process(pid)
-            parent = engines.get(parent_pid := process.ppid())
+            parent = engines.get(parent_pid := psutil.Process(pid).ppid())
             # An engine's runners and forked workers are parts of it. A router's children are engines.
             if parent and (
                 parent is not engine or engine.loads_in_a_child or known[parent_pid] == known[pid]
             ):
                 continue
-            here = _sockets(process)
+            here = _sockets(pid)
             router_pid = parent_pid if parent else None
-            for address, port in here or (_sockets_in_container(process) if in_containers else []):
+            for address, port in here or (_sockets_in_container(pid) if in_containers else []):
                 found.append(
-                    EnginePort(engine, pid, address, port, _folder(process), known[pid], not here, router_pid)
+                    EnginePort(engine, pid, address, port, _folder(pid), known[pid], not here, router_pid)
                 )
         except psutil.Error:
             continue
@@ -135,53 +140,34 @@ def main_ports(sockets: Iterable[EnginePort]) -> list[EnginePort]:
     return list({one.pid: one for one in sorted(sockets, key=rank, reverse=True)}.values())
 
 
-def _sockets(process: psutil.Process) -> list[tuple[str, int]]:
+def _sockets(pid: int) -> list[tuple[str, int]]:
     try:
-        connections = process.net_connections("tcp")
+        connections = psutil.Process(pid).net_connections("tcp")
     except psutil.AccessDenied:
-        return _sockets_of_user(process)
+        return _sockets_by_owner(pid) if _shares_our_network(pid) else []
     return [(one.laddr[0], one.laddr[1]) for one in connections if one.status == psutil.CONN_LISTEN]
 
 
-def _sockets_of_user(process: psutil.Process) -> list[tuple[str, int]]:
-    """An engine often runs as another user, whose descriptors are hidden, but whose sockets are not."""
-    own_namespace = read_text("/proc/self/net/route"), read_text("/proc/self/net/if_inet6")
-    if own_namespace != tuple(read_text(f"/proc/{process.pid}/net/{name}") for name in ("route", "if_inet6")):
-        return []
-    return _sockets_by_owner(process)
+def _shares_our_network(pid: int) -> bool:
+    tables = ("route", "if_inet6")
+    return all(read_text(f"/proc/self/net/{one}") == read_text(f"/proc/{pid}/net/{one}") for one in tables)
 
 
-def _sockets_in_container(process: psutil.Process) -> list[tuple[str, int]]:
+def _sockets_in_container(pid: int) -> list[tuple[str, int]]:
     """At the container's own address, which is how its host reaches it."""
-    routes = read_text(f"/proc/{process.pid}/net/fib_trie") or ""
+    routes = read_text(f"/proc/{pid}/net/fib_trie") or ""
     own = [found for found in re.findall(r"(\S+)\s+/32 host LOCAL", routes) if not found.startswith("127.")]
-    reachable = (
-        (own[0] if own and at in ANY_ADDRESS else at, port) for at, port in _sockets_by_owner(process)
-    )
+    reachable = ((own[0] if own and at in ANY_ADDRESS else at, port) for at, port in _sockets_by_owner(pid))
     return [(address, port) for address, port in reachable if address in own]
 
 
-def _sockets_by_owner(process: psutil.Process) -> list[tuple[str, int]]:
-    found = []
-    for table in ("tcp", "tcp6"):
-        for row in map(str.split, (read_text(f"/proc/{process.pid}/net/{table}") or "").splitlines()[1:]):
-            if row[3] == _LISTEN and int(row[7]) == process.uids().effective and _may_hold(process, row[9]):
-                address, _, port = row[1].partition(":")
-                words = (bytes.fromhex(address[at : at + 8])[::-1] for at in range(0, len(address), 8))
-                found.append((str(ipaddress.ip_address(b"".join(words))), int(port, 16)))
-    return found
+def _sockets_by_owner(pid: int) -> list[tuple[str, int]]:
+    """An engine often runs as another user, whose descriptors are hidden, but whose sockets are not."""
+    return [(one.address, one.port) for one in listeners.held_by(pid, listeners.listening_sockets(pid))]
 
 
-def _may_hold(process: psutil.Process, inode: str) -> bool:
+def _folder(pid: int) -> Path:
     try:
-        links = [os.path.realpath(path) for path in Path(f"/proc/{process.pid}/fd").iterdir()]
-    except OSError:  # Hidden from us, so its user is all that there is to go by.
-        return True
-    return any(link.endswith(f"socket:[{inode}]") for link in links)
-
-
-def _folder(process: psutil.Process) -> Path:
-    try:
-        return Path(process.cwd() or "/")
+        return Path(psutil.Process(pid).cwd() or "/")
     except psutil.AccessDenied:
         return Path("/")

@@ -1,6 +1,6 @@
 """Tells `meshtrace proxy` which calls were this app's, so that only the app counts them.
 
-It is said beside the calls, since a tap never alters a request.
+The claims go in requests of their own, since a tap never alters the app's request.
 """
 
 from __future__ import annotations

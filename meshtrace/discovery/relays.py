@@ -10,16 +10,27 @@ from itertools import pairwise
 
 import psutil
 
-from meshtrace.discovery.ports import ANY_ADDRESS, EnginePort, own_addresses
+from meshtrace.discovery.listeners import DOCKER_RELAY, Socket, open_sockets
+from meshtrace.discovery.ports import ANY_ADDRESS, Commands, EnginePort, own_addresses
+from meshtrace.hardware.host.processes import children_of
 
 _Address = tuple[str, int]
 
 
-def relay_ports(engines: Collection[EnginePort], commands: Collection[Sequence[str]]) -> dict[int, set[int]]:
-    """By each engine's process id. Only a connection that is open now is seen, so ask during a call."""
+def relay_ports(
+    engines: Collection[EnginePort],
+    commands: Commands,
+    ignored_pids: Collection[int],
+    among: Collection[int] | None,
+) -> dict[int, set[int]]:
+    """By each engine's process id. Only a connection that is open now is seen, so ask during a call.
+
+    `among` has the processes whose connections may be read. With None, all are.
+    """
     own = own_addresses()
+    connected = _connected(open_sockets(among), engines, own, ignored_pids)
     found: dict[int, set[int]] = defaultdict(set)
-    for port, (address, target_port) in (*_published(commands), *_connected(engines, own)):
+    for port, (address, target_port) in (*_published(commands.values()), *connected):
         for engine in engines:
             on_any = engine.address in ANY_ADDRESS and _is_own(address, own)
             if engine.port == target_port and (on_any or engine.address == address):
@@ -30,51 +41,52 @@ def relay_ports(engines: Collection[EnginePort], commands: Collection[Sequence[s
 def _published(commands: Collection[Sequence[str]]) -> Iterator[tuple[int, _Address]]:
     """Docker's relay runs as root, which hides its connections, but its command line says where it leads."""
     for command in commands:
-        if os.path.basename(command[0]) == "docker-proxy":
+        if os.path.basename(command[0]) == DOCKER_RELAY:
             after = dict(pairwise(command))
             port, target_port = after.get("-host-port", ""), after.get("-container-port", "")
             if port.isdecimal() and target_port.isdecimal():
                 yield int(port), (after.get("-container-ip", ""), int(target_port))
 
 
-def _connected(engines: Collection[EnginePort], own: set[str]) -> Iterator[tuple[int, _Address]]:
-    try:
-        connections = psutil.net_connections("tcp")
-    except (psutil.Error, OSError):  # macOS shows them only to root.
-        return
+def _connected(
+    connections: list[tuple[int, Socket]],
+    engines: Collection[EnginePort],
+    own: set[str],
+    ignored_pids: Collection[int],
+) -> Iterator[tuple[int, _Address]]:
     listening: dict[int, set[int]] = defaultdict(set)
-    for one in connections:
-        if one.pid and one.laddr and one.status == psutil.CONN_LISTEN:
-            listening[one.pid].add(one.laddr[1])
+    for pid, one in connections:
+        if one.peer is None:
+            listening[pid].add(one.port)
     every_port = set().union(*listening.values())
     outgoing: dict[int, set[_Address]] = defaultdict(set)
-    for one in connections:
-        if one.pid and one.laddr and one.raddr and one.laddr[1] not in every_port:
-            outgoing[one.pid].add((one.raddr[0].removeprefix("::ffff:"), one.raddr[1]))
+    for pid, one in connections:
+        if one.peer and one.port not in every_port:
+            outgoing[pid].add((one.peer[0].removeprefix("::ffff:"), one.peer[1]))
 
     here = own | {engine.address for engine in engines}
     engine_ports = {engine.port for engine in engines}
     for pid, targets in outgoing.items():
         # A gateway that also reaches other hosts may have sent any one call there.
         stays_here = all(_is_own(address, here) for address, _ in targets)
-        if pid != os.getpid() and stays_here and any(port in engine_ports for _, port in targets):
+        if pid not in ignored_pids and stays_here and any(port in engine_ports for _, port in targets):
             # nginx's workers and socat's children serve a socket that their parent opened.
             ports = listening.get(pid) or {
-                port for kin in _forks_beside(pid) for port in listening.get(kin, ())
+                port for kin in _forks_beside(pid, ignored_pids) for port in listening.get(kin, ())
             }
             yield from ((port, target) for port in ports for target in targets)
 
 
-def _forks_beside(pid: int) -> list[int]:
+def _forks_beside(pid: int, ignored_pids: Collection[int]) -> list[int]:
     try:
         process = psutil.Process(pid)
         parent = process.parent()
-        if parent is None or parent.name() != process.name() or parent.pid == os.getpid():
+        if parent is None or parent.name() != process.name() or parent.pid in ignored_pids:
             return []
         # A program that its parent started anew, as Python starts Python, is no fork.
         if parent.cmdline() != process.cmdline() and not process.cmdline()[0].startswith(f"{parent.name()}:"):
             return []
-        return [parent.pid, *(child.pid for child in parent.children())]
+        return [parent.pid, *children_of(parent.pid)]
     except (psutil.Error, IndexError):
         return []
 

@@ -1,47 +1,51 @@
-"""Off the request's path: where each engine runs, what its hardware did, and what its models are."""
+"""Where each engine runs, what its hardware did, and what its models are. The app is seen from outside."""
 
 from __future__ import annotations
 
-import os
 import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from time import monotonic_ns
 
 from meshtrace import faults
+from meshtrace.calls.untraced import NewPrompts
 from meshtrace.discovery import replicas
-from meshtrace.discovery.endpoint import Endpoint, Server, may_have_metrics
-from meshtrace.discovery.load_reader import Activity
+from meshtrace.discovery.endpoint import Endpoint, ServingEngine, may_have_metrics
+from meshtrace.discovery.load_reader import Activity, LoadReader
 from meshtrace.discovery.local_host import LocalHost
 from meshtrace.discovery.monitor_client import MonitorClient
+from meshtrace.discovery.workers import Workers
 from meshtrace.engines import UNKNOWN, identify, named
 from meshtrace.engines.engine import Engine
-from meshtrace.protocols.request_body import fingerprint
 from meshtrace.records.hardware import EngineLoad, ProcessReading, Readings, Sample
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import IN_PROCESS, Interval, Timeline
 from meshtrace.settings import Settings
-from meshtrace.tracing.calls import Traffic, WireCall
 from meshtrace.units import NS_PER_S
 
 _LOOKUP_WAIT_S = 1.0  # The longest that a verdict waits for an engine's or a monitor's answer.
 _SAMPLE_WAIT_S = 0.5
 _LOAD_WAIT_S = 0.15
+_REVIEW_GAP_NS = NS_PER_S // 20  # However busy an endpoint is, its engines are checked no more often.
 _MOST_ENDPOINTS = 64
 # Of a request's time at one endpoint. A call that is too short for a sample has no known server.
 _MOST_UNATTRIBUTED_SHARE = 0.2
 
 
 class Discovery:
-    """Only the worker calls it. Whatever may wait for the network runs on a thread of its own."""
+    """One thread calls it. Whatever may wait for the network runs on a thread of its own."""
 
-    def __init__(self, settings: Settings, traffic: Mapping[str, Traffic]) -> None:
+    def __init__(self, settings: Settings, activity_at: Callable[[str], Activity]) -> None:
+        """`activity_at` takes an endpoint's URL, and is called from other threads too."""
         self._settings = settings
-        self._traffic = traffic
-        self._local = local = LocalHost(settings.sample_interval_s, settings.engine_keys)
-        local.processes.watch(IN_PROCESS, os.getpid(), children=False)
+        self._activity_at = activity_at
+        self._local = local = LocalHost(
+            settings.sample_interval_s, settings.engine_keys, memory_counters=settings.memory_counters
+        )
+        self.workers = Workers(local)
         self.sampler, self.ceilings = local.sampler, local.ceilings
         self._monitors = [MonitorClient(address, settings.monitor_token) for address in settings.monitors]
         self._endpoints: dict[str, Endpoint] = {}
@@ -52,6 +56,7 @@ class Discovery:
         self._last_job = threading.Event()
         self._last_job.set()
         self._overdue = False
+        self._next_review_ns: dict[tuple[str, str], int] = {}
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="meshtrace-discovery", daemon=True).start()
@@ -66,23 +71,28 @@ class Discovery:
         """Starts to look for an engine as soon as it is called, so that its first call has readings."""
         for url in urls:
             if endpoint := self._endpoints.get(url):
-                if self._last_job.is_set() and endpoint.needs_scan(self._activity_at(url)):
+                if self._may_review("scan", url) and endpoint.needs_scan(self._activity_at(url)):
                     self._look_for_engines(endpoint, endpoint.scan)
             elif url != IN_PROCESS and len(self._endpoints) < _MOST_ENDPOINTS:
                 endpoint = self._endpoints[url] = Endpoint(url, self._settings, self._local, self._monitors)
                 self._look_for_engines(endpoint, endpoint.locate)
         self._local.loads.wake()
 
+    def call_ended(self) -> None:
+        """Its engine's totals are read at once, before another call ends. Any thread may say so."""
+        self._local.loads.wake()
+
     def catch_up(self, earliest_ns: int, end_ns: int, urls: Iterable[str], *, urgent: bool) -> None:
         """Gets the readings for requests that ran between these two times."""
         endpoints = [endpoint for url in urls if (endpoint := self._endpoints.get(url))]
+        reviewed = [one for one in endpoints if urgent or self._may_review("place", one.url)]
         if self._last_job.is_set():
-            for endpoint in endpoints:
+            for endpoint in reviewed:
                 if endpoint.needs_locating():
                     self._look_for_engines(endpoint, endpoint.locate)
         self._wait()
         if self._last_job.is_set():
-            for endpoint in endpoints:
+            for endpoint in reviewed:
                 self._choose_pages(endpoint)
             for monitor in {endpoint.monitor for endpoint in endpoints if endpoint.monitor}:
                 self._submit(partial(monitor.pull, earliest_ns))
@@ -96,11 +106,11 @@ class Discovery:
 
     # About one call
 
-    def claim(self, url: str, request_body: bytes | None) -> None:
+    def claim(self, url: str, fingerprint: str) -> None:
         """In case the endpoint is `meshtrace proxy`."""
         endpoint = self._endpoints.get(url)
         if endpoint and endpoint.may_be_our_proxy:
-            endpoint.claims.waiting.append(fingerprint(request_body))
+            endpoint.claims.waiting.append(fingerprint)
             self._submit(endpoint.claims.send)
 
     def engine_at(self, url: str, start_ns: int = 0, end_ns: int = 0) -> Engine:
@@ -110,26 +120,33 @@ class Discovery:
             return UNKNOWN
         return endpoint.engine(self._server(url, (start_ns, end_ns)) if end_ns else None)
 
-    def known_facts(self, url: str, model: str) -> ModelFacts | None:
-        """What was last found out about a model there. It asks nothing."""
+    def known_slots(self, url: str, model: str) -> int | None:
+        return self.known_facts(url, model).slots
+
+    def known_facts(self, url: str, model: str) -> ModelFacts:
+        """Of a model there, as last found out. It asks nothing."""
         endpoint = self._endpoints.get(url)
-        return endpoint.latest_facts.get(model) if endpoint else None
+        return (endpoint and endpoint.last_facts.get(model)) or ModelFacts()
 
     def loads_around(self, url: str, start_ns: int, end_ns: int) -> tuple[EngineLoad, EngineLoad] | None:
         """The engine's own figures from before a call had ended, and from after."""
-        server, endpoint, loads = (
-            self._server(url, (start_ns, end_ns)),
-            self._endpoints.get(url),
-            self._local.loads,
-        )
+        reader = self._reader(url, (start_ns, end_ns))
+        return reader.around(start_ns, end_ns) if reader else None
+
+    def new_prompts(self, url: str, start_ns: int, end_ns: int) -> list[NewPrompts]:
+        """Of all callers, as the engine's slots showed them during a call."""
+        reader = self._reader(url, (start_ns, end_ns))
+        return reader.new_prompts(start_ns, end_ns) if reader else []
+
+    def _reader(self, url: str, call: Interval) -> LoadReader | None:
+        endpoint, loads = self._endpoints.get(url), self._local.loads
         if endpoint is None:
             return None
+        server = self._server(url, call)
         known = [server.engine.key] if server else [one.key for one in endpoint.local_engines()]
         if len(known) == 1 and url in self._callers.get(known[0], ()):
-            reader = loads.get(known[0])
-        else:
-            reader = None if endpoint.has_replicas else loads.get(url)
-        return reader.around(start_ns, end_ns) if reader else None
+            return loads.get(known[0])
+        return None if endpoint.has_replicas else loads.get(url)
 
     def samples(self, url: str, start_ns: int, end_ns: int) -> list[tuple[int, ProcessReading]]:
         """The engine's process, from a little before a call to its end. Empty where it is not seen."""
@@ -154,13 +171,16 @@ class Discovery:
 
     # About one request
 
-    def readings(self, timeline: Timeline) -> dict[str, Readings]:
-        during = timeline.root.start_ns, timeline.root.end_ns
-        found = {
-            url: self._readings(url, calls, during) for url, calls in _calls_by_endpoint(timeline).items()
-        }
-        found[IN_PROCESS] = self._local.readings(IN_PROCESS, *during)
-        return {url: readings for url, readings in found.items() if readings}
+    def readings(self, timeline: Timeline, pid: int) -> dict[str, Readings]:
+        """By endpoint, for a request of the worker with this process id."""
+        during, calls = (timeline.root.start_ns, timeline.root.end_ns), _calls_by_endpoint(timeline)
+        may_name_a_gpu = calls.pop(IN_PROCESS, None)
+        found = {url: one for url in calls if (one := self._readings(url, calls[url], during))}
+        found[IN_PROCESS] = self.workers.readings(pid, *during)
+        for url in found if may_name_a_gpu else ():
+            if url == IN_PROCESS or not self._endpoints[url].monitor:
+                found[url] = self.workers.numbered_for(pid, found[url])
+        return found
 
     def is_local(self, timeline: Timeline) -> bool:
         endpoints = (self._endpoints.get(span.call.endpoint) for span in timeline.spans if span.call)
@@ -172,14 +192,20 @@ class Discovery:
         loaded = {
             span.parent for span in timeline.spans if span.kind == "stage" and span.phase == "model_load"
         }
-        served: dict[tuple[str, str], tuple[Endpoint, Server | None]] = {}
+        served: dict[tuple[str, str], tuple[Endpoint, ServingEngine | None]] = {}
         for index, span in enumerate(timeline.spans):
             call = span.call
-            if call and span.generates and (endpoint := self._endpoints.get(call.endpoint)):
+            if (
+                call
+                and (span.generates or index in loaded)
+                and not call.is_hosted
+                and (endpoint := self._endpoints.get(call.endpoint))
+            ):
                 endpoint.may_have_metrics |= may_have_metrics(named(call.engine))
                 server = self._server(call.endpoint, (span.start_ns, span.end_ns))
-                answered = call.split != "none" or call.output_tokens
-                if answered and (server or call.key not in served):
+                answered = call.split != "none" or call.output_tokens or index in loaded
+                was_too_long = call.failure and call.failure.reason == "context"  # So the model is served.
+                if (answered or was_too_long) and (server or call.key not in served):
                     served[call.key] = endpoint, server
                     if endpoint.claim_lookup(server, call.model, span.end_ns if index in loaded else 0):
                         self._submit(partial(endpoint.look_up, server, call.engine, call.model))
@@ -187,6 +213,11 @@ class Discovery:
 
         looked_up = {key: endpoint.facts(server, key[1]) for key, (endpoint, server) in served.items()}
         found = {key: facts for key, facts in looked_up.items() if facts}
+        for key, (_, server) in served.items() if loaded else ():
+            if key in found and server and (started_ns := server.engine.started_ns):
+                found[key] = replace(
+                    found[key], engine_age_s=(timeline.root.start_ns - started_ns) / NS_PER_S
+                )
         for key, told in declared.items():
             known = found.get(key)
             found[key] = (
@@ -196,10 +227,19 @@ class Discovery:
             )
         return found
 
-    def _server(self, url: str, call: Interval) -> Server | None:
+    def _server(self, url: str, call: Interval) -> ServingEngine | None:
         endpoint = self._endpoints.get(url)
-        direct = (key for other in self._endpoints.values() for key in other.listening_keys())
-        return endpoint.server_of(call, direct) if endpoint else None
+        return endpoint.server_of(call, self._listening_keys) if endpoint else None
+
+    def _listening_keys(self) -> list[str]:
+        return [key for endpoint in self._endpoints.values() for key in endpoint.listening_keys()]
+
+    def _may_review(self, topic: str, url: str) -> bool:
+        now_ns = monotonic_ns()
+        if now_ns < self._next_review_ns.get((topic, url), 0) or not self._last_job.is_set():
+            return False
+        self._next_review_ns[topic, url] = now_ns + _REVIEW_GAP_NS
+        return True
 
     def _readings(self, url: str, calls: list[Interval], during: Interval) -> Readings | None:
         servers = [(call, self._server(url, call)) for call in calls]
@@ -224,43 +264,34 @@ class Discovery:
         """An engine's process is asked directly, since a proxy may hide its page or give another's."""
         local, known = self._local, endpoint.local_engines()
         pages = {
-            one.key: metadata
+            one.key: (metadata, named(one.engine))
             for one in known
-            if named(one.engine).load_series and (metadata := endpoint.local_metadata(one.key))
+            if (metadata := endpoint.local_metadata(one.key))
         }
         if known:
             endpoint.may_have_metrics = True
         elif not endpoint.is_public and may_have_metrics(endpoint.engine(None)):
-            pages[endpoint.url] = endpoint.metadata
+            pages[endpoint.url] = endpoint.metadata, endpoint.engine(None)
         callers = {key: urls - {endpoint.url} for key, urls in self._callers.items()}
         for key in pages:
             callers[key] = callers.get(key, frozenset()) | {endpoint.url}
         self._callers = {key: urls for key, urls in callers.items() if urls}
         for key in callers.keys() - self._callers.keys():
             local.loads.remove(key)
-        for key, metadata in pages.items():
-            local.read_metrics(key, metadata, partial(self._activity, key))
+        for key, (metadata, engine) in pages.items():
+            local.read_metrics(key, metadata, engine, partial(self._activity, key))
 
     def _activity(self, key: str) -> Activity:
-        found = [self._activity_at(url) for url in self._callers.get(key, ()) if self._is_an_engine(url)]
-        return Activity(
-            any(one.in_flight for one in found), max((one.last_end_ns for one in found), default=0)
-        )
-
-    def _activity_at(self, url: str) -> Activity:
-        traffic = self._traffic.get(url) or Traffic()
-        oldest = _oldest_call(traffic)
-        return Activity(
-            bool(oldest), traffic.ends_ns[-1] if traffic.ends_ns else 0, oldest.start_ns if oldest else 0
-        )
-
-    def _is_an_engine(self, url: str) -> bool:
-        """Any service may have a route called /chat, and only an engine is asked for its metrics."""
-        endpoint = self._endpoints[url]
-        if not endpoint.may_have_metrics and (call := _oldest_call(self._traffic.get(url) or Traffic())):
-            names_a_model = b'"model"' in (call.request_body or b"")
-            endpoint.may_have_metrics |= names_a_model and may_have_metrics(identify(call.route.protocol, ()))
-        return endpoint.may_have_metrics
+        in_flight, last_end_ns = False, 0
+        for url in self._callers.get(key, ()):
+            endpoint, activity = self._endpoints[url], self._activity_at(url)
+            # Any service may have a route called /chat, and only an engine is asked for its metrics.
+            if activity.protocol and not endpoint.may_have_metrics:
+                endpoint.may_have_metrics = may_have_metrics(identify(activity.protocol, ()))
+            if endpoint.may_have_metrics:
+                in_flight |= activity.in_flight
+                last_end_ns = max(last_end_ns, activity.last_end_ns)
+        return Activity(in_flight, last_end_ns)
 
     # The thread
 
@@ -274,8 +305,8 @@ class Discovery:
         self._jobs.put((job, self._last_job))
 
     def _wait(self) -> None:
-        """A lookup that hangs costs the worker one wait, not one for each request."""
-        if not self._overdue:
+        """A lookup that hangs costs one wait, not one for each request."""
+        if not (self._overdue or self._last_job.is_set()):
             self._overdue = not self._last_job.wait(_LOOKUP_WAIT_S)
 
     def _run(self) -> None:
@@ -287,13 +318,9 @@ class Discovery:
                 done.set()
 
 
-def _oldest_call(traffic: Traffic) -> WireCall | None:
-    return next(iter(traffic.in_flight.copy().values()), None)
-
-
 def _calls_by_endpoint(timeline: Timeline) -> dict[str, list[Interval]]:
     found = defaultdict(list)
     for span in timeline.spans:
-        if span.call and span.call.endpoint != IN_PROCESS:
+        if span.call and not span.call.is_hosted:
             found[span.call.endpoint].append((span.start_ns, span.end_ns))
     return found

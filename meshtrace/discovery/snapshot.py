@@ -46,8 +46,9 @@ class MonitorSnapshot:
 
 def encode(snapshot: MonitorSnapshot) -> bytes:
     """Stamps `sent_ns` last, so that the time spent encoding is not taken for a difference of clocks."""
-    fields = codec.encode(snapshot, defaults=True)  # Older apps demand some that are empty.
-    fields_json = json.dumps({"schema": SCHEMA, **fields, "sent_ns": None}, separators=(",", ":"))
+    fields_json = json.dumps(
+        {"schema": SCHEMA, **codec.encode(snapshot), "sent_ns": None}, separators=(",", ":")
+    )
     return fields_json.replace('"sent_ns":null', f'"sent_ns":{time.monotonic_ns()}', 1).encode()
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from meshtrace.engines import command_line
 from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
-from meshtrace.json_fields import Json
+from meshtrace.json_fields import Json, children
 from meshtrace.records.model import ModelFacts
 
 _MODULES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
@@ -33,11 +33,11 @@ def of_command(command: Sequence[str]) -> Engine | None:
     return next((PROGRAMS[name] for name in names if name in PROGRAMS), None)
 
 
-def identify(protocol: str, frames: Sequence[Json], discovered: Engine = UNKNOWN) -> Engine:
-    """The engine that sent a reply: by its native protocol, its marks in the closing frames, or discovery."""
+def identify(protocol: str, frames: Sequence[Json]) -> Engine:
+    """The engine that sent a reply: by its native protocol, or by its marks in the closing frames."""
     marked = (engine for engine in ENGINES.values() if any(map(engine.recognises, frames)))
     native = (engine for engine in ENGINES.values() if engine.native_protocol == protocol)
-    return next(native, None) or next(marked, discovered)
+    return next(native, None) or next(marked, UNKNOWN)
 
 
 def answering(metadata: Metadata) -> Engine:
@@ -45,8 +45,22 @@ def answering(metadata: Metadata) -> Engine:
 
     Shared routes are left alone: on some servers even /v1/models waits for the model, or cuts off a stream.
     """
-    pages = ((engine, *engine.own_page) for engine in ENGINES.values() if engine.own_page)
-    return next((engine for engine, path, key in pages if key in metadata.get(path)), UNKNOWN)
+    for path, key in dict.fromkeys(engine.own_page for engine in ENGINES.values() if engine.own_page):
+        if key in metadata.get(path):
+            first, *rivals = (engine for engine in ENGINES.values() if engine.own_page == (path, key))
+            if not rivals:
+                return first
+            # An API key hides that page only on vLLM.
+            served = children(metadata.get("/v1/models"), "data") or [{"owned_by": "vllm"}]
+            return next(
+                (one for one in (first, *rivals) if one.model_owner == served[0].get("owned_by")), UNKNOWN
+            )
+    return UNKNOWN
+
+
+def is_hosted(model: str | None, frames: Sequence[Json] = ()) -> bool:
+    """Whether the call only passes through its endpoint."""
+    return any(engine.is_hosted(model or "", frames) for engine in ENGINES.values())
 
 
 def look_up(engine: Engine, metadata: Metadata, model: str) -> ModelFacts | None:

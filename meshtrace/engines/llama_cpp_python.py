@@ -8,22 +8,18 @@ from typing import ClassVar
 
 from meshtrace.engines import weights
 from meshtrace.engines.command_line import option, positive
-from meshtrace.engines.engine import Engine, Setting
+from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
-from meshtrace.records.model import ModelFacts
+from meshtrace.engines.options import COMPLETE, Option, Setting
+from meshtrace.records.model import ModelFacts, SettingChange
 
 
 class LlamaCppPython(Engine):
     name = title = "llama-cpp-python"
     programs = ("llama_cpp.server",)
-    settings: ClassVar[Mapping[Setting, str]] = {
-        "context": "n_ctx",
-        "gpu_layers": "n_gpu_layers",
-        "kv_type": "type_k and type_v",
-        "output_limit": "max_tokens",
-        "prefill_chunk": "n_batch",
-        "threads": "n_threads",
-        "weight_format": "llama-quantize",
+    options: ClassVar[Mapping[str, Option]] = {
+        "threads": Option("n_threads"),
+        "batch_threads": Option("n_threads_batch", "all"),
     }
     offloads_to_cpu = serves_in_turn = True
     serves_choices = False
@@ -38,7 +34,13 @@ class LlamaCppPython(Engine):
             slots=1,
             context_tokens=positive(option(command, "--n-ctx")),
             threads=positive(option(command, "--n-threads")),
+            settings={COMPLETE: ""},
         )
+
+    def change(self, setting: Setting, amount: float | None, facts: ModelFacts) -> SettingChange | None:
+        """The server's flags are the arguments of `Llama()`."""
+        change = super().change(setting, amount, facts)
+        return replace(change, name=f"--{change.name}") if change and COMPLETE in facts.settings else change
 
 
 ENGINE = LlamaCppPython()

@@ -55,12 +55,16 @@ class Metadata:
         command: tuple[str, ...] = (),
         api_key: str | None = None,
         environment: Mapping[str, str] | None = None,
+        child_commands: Callable[[], list[tuple[str, ...]]] = list,
+        router_command: tuple[str, ...] = (),
     ) -> None:
         self.endpoint = endpoint
-        # These three are set only where the engine's process is seen. The first turns its paths into ours.
+        # These five are set only where the engine's process is seen. The first turns its paths into ours.
         self.resolve = resolve
         self.command = command  # It may hold secrets, so it is never recorded.
+        self.router_command = router_command  # Of the engine's process that started this one for a model.
         self.environment = environment or {}  # Only the variables that the engine's file names.
+        self.child_commands = child_commands
         self.refused = False  # Some route wanted an API key, or another one.
         self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._remembered: dict[Hashable, ModelFacts] = {}

@@ -9,11 +9,13 @@ from typing import ClassVar
 
 from meshtrace.engines import weights
 from meshtrace.engines.command_line import option, positive
-from meshtrace.engines.engine import Engine, Setting
+from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
+from meshtrace.engines.options import Option
 from meshtrace.json_fields import Json, name
 from meshtrace.records.model import ModelFacts
 
+_DRAFTS = Option("--draft-model", is_switch=True)
 _DEFAULT_NAMES = ("", "default_model")
 _FINGERPRINT = re.compile(r"\d+\.\d+[\w.]*-\d+\.\d+[\w.+]*-(macOS|Linux)-")  # Its version, MLX's, the system.
 
@@ -22,14 +24,7 @@ class MlxLm(Engine):
     name = title = "mlx-lm"
     programs = ("mlx_lm.server", "mlx_lm server")
     variables = weights.HUB_VARIABLES
-    settings: ClassVar[Mapping[Setting, str]] = {
-        "kv_type": "--kv-bits 8",
-        "output_limit": "max_tokens",
-        "prefill_chunk": "--prefill-step-size",
-        "prefix_cache": "--prompt-cache-size",
-        "slots": "--decode-concurrency",
-        "weight_format": "mlx_lm.convert --quantize",
-    }
+    options: ClassVar[Mapping[str, Option]] = {"drafts": _DRAFTS}
     batches = loads_on_demand = holds_back_tool_calls = True
     serves_choices = False
 
@@ -39,9 +34,8 @@ class MlxLm(Engine):
     def look_up(self, metadata: Metadata, model: str) -> ModelFacts | None:
         command = metadata.command
         facts = weights.folder(metadata, option(command, "--model") if model in _DEFAULT_NAMES else model)
-        if facts and option(command, "--draft-model"):  # Its replies do not say how many steps they took.
-            facts = weights.served_as(facts, None)
-        return facts and replace(facts, slots=positive(option(command, "--decode-concurrency")))
+        slots = positive(option(command, "--decode-concurrency"))
+        return facts and replace(facts, slots=slots, settings=_DRAFTS.read(command, {}))
 
 
 ENGINE = MlxLm()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar
 
-from meshtrace.engines import weights
-from meshtrace.engines.command_line import positive
-from meshtrace.engines.engine import Engine, Setting
+import psutil
+
+from meshtrace.engines import options, weights
+from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
 from meshtrace.engines.observed import (
     HANDOVER_NS,
@@ -20,44 +20,53 @@ from meshtrace.engines.observed import (
     Observed,
     Remainder,
 )
+from meshtrace.engines.options import COMPLETE, PROTOCOL, Option, Setting
 from meshtrace.json_fields import Json, child, children, count, figure, name
-from meshtrace.models import gguf_facts
+from meshtrace.models import gguf_facts, memory
 from meshtrace.protocols import llama_cpp
+from meshtrace.protocols.overrides import read_overrides
 from meshtrace.protocols.reply import Reply
-from meshtrace.records.model import ModelFacts
+from meshtrace.records.model import ModelFacts, SettingChange
 from meshtrace.units import NS_PER_S, to_ns
 
 # It reads a model's header on every call, which takes up to 130 ms.
 _LOAD_TO_WARM_RATIO = 3
 # The most that sampling a token takes, plainly and under a grammar, with the largest vocabularies in use.
 _MOST_SAMPLING_S = {False: 0.005, True: 0.06}
+_CLOUD_TAG = re.compile(r":([^:/]*-)?cloud$", re.IGNORECASE)
+_DEFAULT_DRAFT_TOKENS = "4"
+_OPTIONS = {
+    "threads": Option("num_thread"),
+    "context": Option("num_ctx OLLAMA_CONTEXT_LENGTH"),
+    "slots": Option("OLLAMA_NUM_PARALLEL", "1"),
+    "batch_size": Option("num_batch", "512"),
+    "prefill_chunk": Option("num_batch", "512"),
+    "gpu_layers": Option("num_gpu"),
+    "keep_loaded": Option("keep_alive OLLAMA_KEEP_ALIVE", "5m"),
+    "loaded_models": Option("OLLAMA_MAX_LOADED_MODELS"),  # By default, three for each GPU.
+    "kv_type": Option("OLLAMA_KV_CACHE_TYPE", "f16"),
+    "attention": Option("OLLAMA_FLASH_ATTENTION"),
+    "graphs": Option("GGML_CUDA_DISABLE_GRAPHS", is_switch=True),
+    "reasoning": Option("think"),
+    "drafts": Option("draft_num_predict"),
+}
+# It gives these architectures one slot, whatever it is told.
+_ONE_SLOT = ("mllama", "qwen3vl", "qwen35", "qwen3next", "lfm2", "nemotron_h")
 
 
 class Ollama(Engine):
     name = native_protocol = "ollama"
     title = "Ollama"
     programs = ("ollama",)
-    variables = ("OLLAMA_NUM_PARALLEL", "HOME")
+    variables = ("HOME", *options.variables(_OPTIONS.values()))
+    options = _OPTIONS
     own_page = ("/api/version", "version")
-    settings: ClassVar[Mapping[Setting, str]] = {
-        "context": "num_ctx",
-        "gpu_layers": "num_gpu",
-        "keep_loaded": "keep_alive=-1",
-        "kv_type": "OLLAMA_KV_CACHE_TYPE=q8_0",
-        "loaded_models": "OLLAMA_MAX_LOADED_MODELS",
-        "output_limit": "num_predict",
-        "prefill_chunk": "num_batch",
-        "prefix_cache": "OLLAMA_NUM_PARALLEL",
-        "reasoning": "think=false",
-        "slots": "OLLAMA_NUM_PARALLEL",
-        "threads": "num_thread",
-        "weight_format": "ollama create --quantize",
-    }
     fixed_cost_s = 0.06  # It reads the model's header, in 25 to 130 ms.
     timed_by = "native_replies"
     offloads_to_cpu = truncates_prompts = holds_back_tool_calls = True
     serves_in_turn = loads_on_demand = loads_in_a_child = serves_model_facts = True
     serves_choices = False
+    free_extras = ("grammar", "forced_tool", "prompt_logprobs", "mirostat", "dry")
 
     def recognises(self, frame: Json) -> bool:
         return frame.get("system_fingerprint") == "fp_ollama"
@@ -66,14 +75,21 @@ class Ollama(Engine):
         """Newer versions give them on /v1 too. Their `prompt_n` includes cached tokens, so it is not read."""
         llama_cpp.read_durations(frame, reply)
 
+    def is_hosted(self, model: str, frames: Sequence[Json]) -> bool:
+        """A copy of a cloud model under another name shows only in its replies."""
+        return bool(_CLOUD_TAG.search(model)) or any(name(frame, "remote_host") for frame in frames)
+
     def look_up(self, metadata: Metadata, model: str) -> ModelFacts | None:
         loaded = loaded_entry(metadata, model)
         # /api/show parses the model's file on every call, so it is asked once for each digest.
-        facts = metadata.remember((model, name(loaded, "digest")), lambda: _shape(metadata, model))
+        facts = metadata.remember((model, name(loaded, "digest")), lambda: _described(metadata, model))
         allocated, on_gpu = figure(loaded, "size"), figure(loaded, "size_vram")
         # It does not start without HOME, so that shows whether its environment could be read.
         if facts and "HOME" in metadata.environment:
-            facts = replace(facts, slots=positive(metadata.environment.get("OLLAMA_NUM_PARALLEL")) or 1)
+            settings = {**options.read(_OPTIONS.values(), (), metadata.environment), COMPLETE: ""}
+            slots = 1 if _has_one_slot(facts) else _OPTIONS["slots"].count(settings) or 1
+            settings |= facts.settings
+            facts = replace(facts, slots=slots, threads=_default_threads(metadata), settings=settings)
         if not allocated or on_gpu is None:
             return facts
         return replace(
@@ -81,6 +97,52 @@ class Ollama(Engine):
             gpu_share=min(on_gpu / allocated, 1.0),
             context_tokens=count(loaded, "context_length"),
         )
+
+    def change(self, setting: Setting, amount: float | None, facts: ModelFacts) -> SettingChange | None:
+        settings = facts.settings
+        change = self._native_change(setting, amount, facts)
+        if change is None or change.name.isupper():
+            return change
+        is_native = settings.get(PROTOCOL, self.name) in ("", self.name)  # /v1 ignores the native options.
+        if setting == "reasoning" and not is_native:
+            return Option("reasoning_effort").to(settings, "low" if change.proposed == "low" else "none")
+        # A variable holds for every caller, but does not override a request or the model's own parameter.
+        variable = _OPTIONS[setting].names[-1]
+        if variable.isupper() and change.name not in settings and (COMPLETE in settings or not is_native):
+            return replace(change, name=variable)
+        return change if is_native else None
+
+    def _native_change(
+        self, setting: Setting, amount: float | None, facts: ModelFacts
+    ) -> SettingChange | None:
+        settings, own = facts.settings, _OPTIONS.get(setting)
+        match setting:
+            case "slots" if _has_one_slot(facts):
+                return None
+            case "keep_loaded" if own:
+                return None if (own.value(settings) or "").startswith("-") else own.to(settings, -1)
+            case "gpu_layers" if own:  # Where no number is given, it fills the GPU by itself.
+                layers = own.number(settings)
+                if layers is None or layers < 0 or not (facts.layers and facts.stored_bytes):
+                    return None
+                cache_bytes = memory.sequence_bytes(facts, facts.context_tokens or 0) * (facts.slots or 1)
+                model = memory.Offload(facts, cache_bytes)
+                room_bytes = model.gpu_bytes(int(layers)) + (amount or 0) - memory.OVERHEAD_BYTES["hbm"]
+                return own.to(settings, -1) if model.layers_within(room_bytes) > layers else None
+            case "kv_type" if own:  # It is ignored without flash attention.
+                also = (
+                    ""
+                    if _OPTIONS["attention"].value(settings) in ("1", "true")
+                    else "OLLAMA_FLASH_ATTENTION=1"
+                )
+                return own.to(settings, "q8_0", also) if own.value(settings) == "f16" else None
+            case "reasoning" if own:  # gpt-oss always reasons.
+                return own.to(settings, "low" if facts.architecture in ("gptoss", "gpt-oss") else "false")
+        return super().change(setting, amount, facts)
+
+    def on_loopback(self, port: int) -> Mapping[str, str]:
+        # As it starts, it deletes unused blobs: also those that another instance is still downloading.
+        return {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NOPRUNE": "1"}
 
     def served_models(self, metadata: Metadata) -> list[str]:
         loaded = children(metadata.get("/api/ps"), "models")
@@ -158,8 +220,29 @@ def smallest_chat_model(metadata: Metadata) -> str | None:
     return None
 
 
-def _shape(metadata: Metadata, model: str) -> ModelFacts | None:
+def _has_one_slot(facts: ModelFacts) -> bool:
+    return (facts.architecture or "").startswith(_ONE_SLOT)
+
+
+def _default_threads(metadata: Metadata) -> int | None:
+    """It counts the host's cores whatever its affinity is. Only some versions heed a container's quota."""
+    quota = metadata.local_path("/sys/fs/cgroup/cpu.max")
+    try:
+        return psutil.cpu_count(logical=False) if not quota or quota.read_text().startswith("max") else None
+    except OSError:
+        return None
+
+
+def _described(metadata: Metadata, model: str) -> ModelFacts | None:
     shown = metadata.post("/api/show", {"model": model})
+    facts = _shape(metadata, model, shown)
+    parameters = dict(re.findall(r"^(\w+) +(\S+)$", str(shown.get("parameters")), re.MULTILINE))
+    if re.search(r"^DRAFT ", str(shown.get("modelfile")), re.MULTILINE):
+        parameters.setdefault("draft_num_predict", _DEFAULT_DRAFT_TOKENS)
+    return facts and replace(facts, settings=read_overrides({"options": parameters}))
+
+
+def _shape(metadata: Metadata, model: str, shown: Json) -> ModelFacts | None:
     if not child(shown, "model_info") or children(shown, "tensors"):
         return _from_tensors(shown)
     # Newer versions list the tensors only beside the whole tokenizer, so the file is cheaper to read.

@@ -7,8 +7,9 @@ from typing import ClassVar
 
 from meshtrace.engines import weights
 from meshtrace.engines.command_line import option
-from meshtrace.engines.engine import Engine, Setting
+from meshtrace.engines.engine import Engine
 from meshtrace.engines.metadata import Metadata
+from meshtrace.engines.options import Option
 from meshtrace.records.model import ModelFacts
 
 
@@ -16,12 +17,7 @@ class Transformers(Engine):
     name = title = "transformers"
     programs = ("transformers serve",)
     variables = weights.HUB_VARIABLES
-    settings: ClassVar[Mapping[Setting, str]] = {
-        "gpu_layers": "device_map",
-        "output_limit": "max_new_tokens",
-        "threads": "torch.set_num_threads",
-        "weight_format": "dtype or quantization_config",
-    }
+    options: ClassVar[Mapping[str, Option]] = {"threads": Option("torch.set_num_threads")}
     serves_in_turn = loads_on_demand = True
     serves_choices = False
 

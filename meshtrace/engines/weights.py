@@ -20,10 +20,14 @@ def gguf_file(metadata: Metadata, path: object) -> ModelFacts | None:
     return metadata.remember(found, lambda: gguf.read_facts(found)) if found else None
 
 
-def folder(metadata: Metadata, path_or_repository: object) -> ModelFacts | None:
+def find_folder(metadata: Metadata, path_or_repository: object) -> Path | None:
     if not isinstance(path_or_repository, str) or metadata.resolve is None:
         return None
-    found = metadata.local_path(path_or_repository) or _in_hub_cache(metadata, path_or_repository)
+    return metadata.local_path(path_or_repository) or _in_hub_cache(metadata, path_or_repository)
+
+
+def folder(metadata: Metadata, path_or_repository: object) -> ModelFacts | None:
+    found = find_folder(metadata, path_or_repository)
     return metadata.remember(found, lambda: safetensors.read_facts(found)) if found else None
 
 

@@ -4,36 +4,28 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from meshtrace import faults, gil
 from meshtrace.export import names
-from meshtrace.export.measurements import server_of
+from meshtrace.export.measurements import first_fix, server_of
 from meshtrace.records import codec
+from meshtrace.records.replies import ReadySpan
 from meshtrace.records.timeline import IN_PROCESS, ModelCall, Span
-from meshtrace.records.verdict import Assessment, FinishedRequest, SpanIdentity
+from meshtrace.records.verdict import Assessment, FinishedRequest
 from meshtrace.units import NS_PER_S
 
 Attributes = dict[str, Any]
+_JSON = json.JSONEncoder(ensure_ascii=False).encode
 
 
-class Described(NamedTuple):
-    span: Span
-    identity: SpanIdentity
-    name: str
-    attributes: Attributes
-    is_client: bool
-
-
-def describe(report: FinishedRequest, bundle: str | None) -> Iterator[Described]:
-    """Each span that is ours to send."""
-    spans = report.assessment.timeline.spans
-    if not report.stage_spans and (left_out := sum(span.kind == "stage" for span in spans)):
-        faults.drop("stage_span", left_out)
+def describe(report: FinishedRequest, bundle: str | None) -> Iterator[ReadySpan]:
+    """Each span of an explained request that is ours to send."""
+    assert report.assessment
+    spans = report.timeline.spans
+    offset_ns = report.timeline.started_unix_ns - spans[0].start_ns
     for span, identity in zip(spans, report.identities, strict=True):
-        if identity.borrowed or (span.kind == "stage" and not report.stage_spans):
+        if identity.borrowed:
             continue
-        gil.give_way()
         name, attributes = (
             (span.name, of_request(report.assessment, bundle)) if span.parent is None else of_span(span)
         )
@@ -41,8 +33,16 @@ def describe(report: FinishedRequest, bundle: str | None) -> Iterator[Described]
             attributes[names.SPLIT] = call.split
         if identity.echo:
             attributes = {key: value for key, value in attributes.items() if not key.startswith("gen_ai.")}
-        is_client = span.call.endpoint != IN_PROCESS if span.call else span.kind == "dependency"
-        yield Described(span, identity, name, attributes, is_client)
+        yield ReadySpan(
+            identity.span_id,
+            identity.parent_id,
+            name,
+            attributes,
+            span.call.endpoint != IN_PROCESS if span.call else span.kind == "dependency",
+            span.outcome in ("error", "timeout"),
+            max(span.start_ns + offset_ns, 0),
+            max(span.end_ns + offset_ns, 0),
+        )
 
 
 def of_request(assessment: Assessment, bundle: str | None) -> Attributes:
@@ -65,10 +65,11 @@ def of_request(assessment: Assessment, bundle: str | None) -> Attributes:
     attributes[f"{names.BOTTLENECK}evidence"] = [
         f"{one.name} = {one.value:.4g} {one.unit} ({one.source})" for one in diagnosis.evidence
     ]
-    for field, records in (("breakdown", diagnosis.breakdown), ("actions", diagnosis.actions)):
-        attributes[names.BOTTLENECK + field] = [
-            json.dumps(codec.encode(one), ensure_ascii=False) for one in records
-        ]
+    for field in ("breakdown", "actions", "delays"):
+        attributes[names.BOTTLENECK + field] = [_JSON(codec.encode(one)) for one in getattr(diagnosis, field)]
+    if fix := first_fix(diagnosis):
+        attributes |= {f"{names.FIX}id": fix.id, f"{names.FIX}kind": fix.kind}
+        attributes |= _prefixed(f"{names.FIX}setting.", fix.setting)
     for part in diagnosis.breakdown:
         attributes[names.CAUSE_TIMES + part.cause] = (
             attributes.get(names.CAUSE_TIMES + part.cause, 0) + part.seconds
@@ -138,7 +139,13 @@ def _of_call(call: ModelCall) -> Attributes:
         names.FINISH_REASONS: call.finish_reason and [call.finish_reason],
         names.FIRST_CHUNK: call.first_token_s,
         names.SPLIT: call.split,
+        names.ENGINE_SECONDS: call.engine_s,
+        **_prefixed(names.CACHE, call.cache),
     }
+
+
+def _prefixed(prefix: str, record: object) -> Attributes:
+    return {prefix + name: value for name, value in codec.encode(record).items()} if record else {}
 
 
 def _present(attributes: Attributes) -> Attributes:

@@ -1,40 +1,14 @@
-"""Each request's verdict, on stderr."""
+"""A request's verdict as text for a terminal."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
-from meshtrace import stderr, units
-from meshtrace.diagnosis.actions import describe
+from meshtrace import units
+from meshtrace.diagnosis.actions import describe, numbered
 from meshtrace.diagnosis.warnings import WARNINGS
-from meshtrace.export.shipper import Outbox
-from meshtrace.export.sink import Sink, Wait
-from meshtrace.records.verdict import Assessment, FinishedRequest
+from meshtrace.records.verdict import Assessment, Diagnosis, Part
 
-_LEAST_SHOWN_SHARE = 0.005
-_MOST_PARTS = 6
-
-
-class Console(Sink):
-    def __init__(self, wanted: Callable[[], bool]) -> None:
-        self._wanted = wanted
-        self._outbox = Outbox("console", _print)
-
-    def write(self, reports: Sequence[FinishedRequest]) -> None:
-        if self._wanted():
-            texts = ("".join(f"{line}\n" for line in lines(report.assessment)) for report in reports)
-            self._outbox.add([text.encode() for text in texts])
-
-    def ask_to_flush(self) -> Wait:
-        return self._outbox.shipper.ask_to_flush()
-
-    def close(self) -> None:
-        self._outbox.shipper.stop()
-
-
-def _print(records: list[bytes]) -> int:
-    stderr.write(b"".join(records).decode(), None)
-    return 0
+_LEAST_SHOWN_SHARE = 0.05
+_MOST_PARTS = 4
 
 
 def printable(text: str) -> str:
@@ -49,11 +23,12 @@ def lines(assessment: Assessment) -> list[str]:
     duration = f"{root.duration_s:.2f} s" if root.duration_s >= 0.1 else f"{root.duration_s * 1000:.2f} ms"
     why = root.error_type or assessment.timeline.reject_reason
     ending = "" if root.outcome == "accepted" else f"  [{root.outcome}{f': {why}' if why else ''}]"
-    parts = [part for part in diagnosis.breakdown if part.seconds >= _LEAST_SHOWN_SHARE * root.duration_s]
-    parts = parts[:_MOST_PARTS]
+    parts = _parts(diagnosis, root.duration_s)
     phase_width, cause_width = (
         max((len(getattr(one, key)) for one in parts), default=0) for key in ("phase", "cause")
     )
+    said = "model_calls_failed" if any(part.cause in ("call_failed", "retries") for part in parts) else ""
+    warned = [warning for warning in diagnosis.warnings if warning != said]
     found = [
         f"{root.name}  {duration}  {diagnosis.summary}{ending}",
         *(
@@ -61,7 +36,20 @@ def lines(assessment: Assessment) -> list[str]:
             f"{one.cause:{cause_width}}  {one.detail}"
             for one in parts
         ),
-        *(f"  {number}. {describe(one)}" for number, one in enumerate(diagnosis.actions, 1)),
-        *(f"  Warning: {WARNINGS[warning].text} ({warning})" for warning in diagnosis.warnings),
+        *(f"  {number}{describe(one)}" for number, one in numbered(diagnosis.actions)),
+        *(f"  Warning: {WARNINGS[warning].text} ({warning})" for warning in warned),
     ]
     return [printable(line) for line in found]
+
+
+def _parts(diagnosis: Diagnosis, total_s: float) -> list[Part]:
+    """The verdict's own comes first. A failure is shown however fast it came."""
+    shown = (
+        part
+        for part in diagnosis.breakdown
+        if part.seconds >= _LEAST_SHOWN_SHARE * total_s
+        or part.cause == "call_failed"
+        or part.detail == diagnosis.detail
+    )
+    verdict = diagnosis.phase, diagnosis.cause
+    return sorted(shown, key=lambda part: (part.phase, part.cause) != verdict)[:_MOST_PARTS]

@@ -59,12 +59,16 @@ def _gpu_figures(
         known = [value for one in recent if (value := getattr(one, figure)) is not None]
         return None if getattr(gpu, figure) is None else float(sum(known) / len(known))
 
-    yield names.MEMORY_USED, ("hbm", gpu.uuid), gpu.memory_used_bytes
-    yield names.MEMORY_LIMIT, ("hbm", gpu.uuid), gpu.memory_total_bytes
-    yield names.BANDWIDTH, ("hbm", gpu.uuid, "both", "measured"), mean("hbm_bytes_per_s")
-    yield names.CEILING, ("hbm", gpu.uuid, "spec"), gpu.peak_bytes_per_s
-    yield names.CEILING, ("hbm", gpu.uuid, "measured"), ceilings.hbm_bytes_per_s.get(gpu.uuid)
+    memory = "dram" if gpu.unified else "hbm"
+    yield names.MEMORY_USED, (memory, gpu.uuid), gpu.memory_used_bytes
+    yield names.MEMORY_LIMIT, (memory, gpu.uuid), gpu.memory_total_bytes
+    yield names.BANDWIDTH, (memory, gpu.uuid, "both", "measured"), mean("hbm_bytes_per_s")
+    yield names.CEILING, (memory, gpu.uuid, "spec"), gpu.peak_bytes_per_s
+    yield names.CEILING, (memory, gpu.uuid, "measured"), ceilings.hbm_bytes_per_s.get(gpu.uuid)
     yield names.BANDWIDTH, ("pcie", gpu.uuid, "rx", "measured"), mean("pcie_rx_bytes_per_s")
     yield names.BANDWIDTH, ("pcie", gpu.uuid, "tx", "measured"), mean("pcie_tx_bytes_per_s")
     yield names.CEILING, ("pcie", gpu.uuid, "spec"), gpu.link_bytes_per_s
     yield names.CEILING, ("pcie", gpu.uuid, "measured"), ceilings.pcie_bytes_per_s.get(gpu.uuid)
+    yield names.BANDWIDTH, ("nvlink", gpu.uuid, "rx", "measured"), mean("nvlink_rx_bytes_per_s")
+    yield names.BANDWIDTH, ("nvlink", gpu.uuid, "tx", "measured"), mean("nvlink_tx_bytes_per_s")
+    yield names.CEILING, ("nvlink", gpu.uuid, "spec"), gpu.nvlink_bytes_per_s

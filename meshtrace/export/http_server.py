@@ -6,24 +6,16 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, cast
 from wsgiref.simple_server import WSGIRequestHandler
 
-import prometheus_client
 from prometheus_client.exposition import ThreadingWSGIServer
-from prometheus_client.registry import Collector
 
-WsgiApp = Callable[[dict[str, Any], Any], Iterable[bytes]]
+from meshtrace.export.wsgi import FOREIGN_HOST, WsgiApp, carries_token, is_foreign_host, is_loopback, respond
+
 MOST_CONNECTIONS = 32
 REQUEST_DEADLINE_S = 5.0
-
-
-def metrics_app(collector: Collector) -> WsgiApp:
-    registry = prometheus_client.CollectorRegistry()
-    registry.register(collector)
-    app: WsgiApp = prometheus_client.make_wsgi_app(registry)
-    return app
 
 
 class _Handler(WSGIRequestHandler):
@@ -43,9 +35,8 @@ class _Server(ThreadingWSGIServer):
 
     def __init__(self, host: str, port: int) -> None:
         self.address_family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        self.reading: dict[
-            Any, float
-        ] = {}  # The connections whose request has not all come, the oldest first.
+        # When each connection opened whose request is still arriving, the oldest first.
+        self.reading: dict[Any, float] = {}
         self._open: set[Any] = set()
         super().__init__((str(address[0]), port), _Handler)
 
@@ -87,10 +78,11 @@ class _Server(ThreadingWSGIServer):
 
 
 class HttpServer:
-    def __init__(self, host: str, port: int, app: WsgiApp) -> None:
-        """Raises OSError where the address cannot be had."""
+    def __init__(self, host: str, port: int, app: WsgiApp, token: str | None = None) -> None:
+        """Raises OSError where the address cannot be had. A request with `token` may name any host."""
+        self._host, self._app, self._token = host, app, token
         self._server = _Server(host, port)
-        self._server.set_app(app)
+        self._server.set_app(self._answer)
         self._server.timeout = 1.0
         self.port = self._server.server_port
         self._stopped = False
@@ -105,6 +97,19 @@ class HttpServer:
     def abandon(self) -> None:
         """In a forked child, where a shutdown would end the parent's listening too."""
         self._server.socket.close()
+
+    def _answer(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        # Beyond loopback the metrics are public, but the pages under /meshtrace/ still trust a local caller.
+        trusts_loopback = is_loopback(self._server.server_name) or (
+            environ["PATH_INFO"].startswith("/meshtrace/") and is_loopback(environ["REMOTE_ADDR"])
+        )
+        if (
+            trusts_loopback
+            and is_foreign_host(environ.get("HTTP_HOST", ""), self._host)
+            and not carries_token(environ.get("HTTP_AUTHORIZATION", ""), self._token)
+        ):
+            return respond(start_response, "403 Forbidden", FOREIGN_HOST)
+        return self._app(environ, start_response)
 
     def _serve(self) -> None:
         while not self._stopped:

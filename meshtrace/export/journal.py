@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
+import socket
 import stat
 import sys
+from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from meshtrace import faults, gil, units
-from meshtrace.export.shipper import Outbox
+from meshtrace import faults, units
+from meshtrace.export.shipper import Shipper
 from meshtrace.export.sink import Sink, Wait
-from meshtrace.records import journal, objectives
+from meshtrace.records import codec, journal, objectives
 from meshtrace.records.objectives import Objective
 from meshtrace.records.verdict import FinishedRequest
+from meshtrace.settings import PRIVATE_MODE
 
 if sys.platform != "win32":
     import fcntl
 
 ROTATE_BYTES = 256 * 2**20
 KEPT_FILES = 4  # Beside the current one: journal.1 is the newest of them.
+_MOST_WAITING_BYTES = 8 * 2**20
 _LONGEST_PAUSE_S = 0.05
 _FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
@@ -33,28 +36,45 @@ class Journal(Sink):
         self._path = path
         self._service = service
         self._bundle = bundle
+        self._host = socket.gethostname()  # Replicas' sidecars all call their engines at the same address.
         self._objectives = targets
         self._descriptor: int | None = None
-        self._outbox = Outbox("journal", self._append)
+        self._waiting: deque[bytes] = deque()  # A line keeps its place while it is being written.
+        self._added_bytes = self._gone_bytes = 0  # One thread writes each.
+        self._shipper = Shipper("journal", self._ship)
 
     def write(self, reports: Sequence[FinishedRequest]) -> None:
-        self._outbox.add(list(map(self._line, reports)))
+        lines = list(filter(None, map(self._line, reports)))
+        if self._added_bytes - self._gone_bytes > _MOST_WAITING_BYTES:
+            faults.drop("journal", len(lines))
+        else:
+            self._added_bytes += sum(map(len, lines))
+            self._waiting += lines
+        self._shipper.hurry()
 
     def ask_to_flush(self) -> Wait:
-        return self._outbox.shipper.ask_to_flush()
+        return self._shipper.ask_to_flush()
 
     def undelivered(self) -> str:
-        waiting = units.plural(len(self._outbox), "line")
-        return (
-            f"{waiting} had not been written to {self._path}, which is locked or slow"
-            if len(self._outbox)
-            else ""
-        )
+        if not (count := len(self._waiting)):
+            return ""
+        return f"{units.plural(count, 'line')} had not been written to {self._path}, which is locked or slow"
 
     def close(self) -> None:
-        self._outbox.shipper.stop()
+        self._shipper.stop()
+
+    def _ship(self) -> bool:
+        lines = list(self._waiting.copy())
+        try:
+            lost = self._append(lines) if lines else 0
+        finally:
+            self._gone_bytes += sum(len(self._waiting.popleft()) for _ in lines)
+        if lost:
+            faults.drop("journal", lost)
+        return not lost
 
     def _append(self, lines: list[bytes]) -> int:
+        """Gives the number of lines that were lost."""
         unwritten = b"".join(lines)
         try:
             descriptor = self._open_locked()
@@ -63,7 +83,10 @@ class Journal(Sink):
             while unwritten:
                 unwritten = unwritten[os.write(descriptor, unwritten) :]
         except OSError as error:
-            faults.warn_once("journal", f"cannot write to {self._path}: {error.strerror}; will keep trying")
+            if not self._shipper.stopped.is_set():
+                faults.warn_once(
+                    "journal", f"cannot write to {self._path}: {error.strerror}; will keep trying"
+                )
         finally:
             self.abandon()
         return unwritten.count(b"\n")
@@ -75,7 +98,7 @@ class Journal(Sink):
             try:
                 return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                if self._outbox.shipper.stopped.wait(pause_s):
+                if self._shipper.stopped.wait(pause_s):
                     raise
                 pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
             except OSError:  # Some network file systems have no locks.
@@ -89,29 +112,27 @@ class Journal(Sink):
             with contextlib.suppress(OSError):
                 os.close(descriptor)
 
+    @faults.guarded
     def _line(self, report: FinishedRequest) -> bytes:
-        gil.give_way()
-        objective = objectives.of_agent(self._objectives, report.assessment.timeline.root.name)
-        entry = journal.Entry(
-            report.assessment, self._service, self._bundle, f"{report.trace_id:032x}", objective
-        )
-        return json.dumps(journal.to_json(entry), separators=(",", ":")).encode() + b"\n"
+        objective = objectives.of_agent(self._objectives, report.timeline.root.name)
+        line = journal.line_of(report, self._service, self._bundle, objective)
+        return codec.dumps(line | {"host": self._host}) + b"\n"
 
     def _open_locked(self) -> int:
         while True:
             self.abandon()
-            descriptor = self._descriptor = os.open(self._path, _FLAGS, 0o666)
+            descriptor = self._descriptor = os.open(self._path, _FLAGS, PRIVATE_MODE)
             self._lock(descriptor)
             opened = os.fstat(descriptor)
             if not stat.S_ISREG(opened.st_mode):
                 return descriptor
             with contextlib.suppress(FileNotFoundError):
                 # Another writer may have rotated it while this one waited for the lock.
-                if os.path.samestat(opened, self._path.stat()) and not self._rotated(opened.st_size):
+                if os.path.samestat(opened, self._path.stat()) and not self._rotated(opened):
                     return descriptor
 
-    def _rotated(self, size_bytes: int) -> bool:
-        if size_bytes < ROTATE_BYTES or self._path.is_symlink():
+    def _rotated(self, full: os.stat_result) -> bool:
+        if full.st_size < ROTATE_BYTES or self._path.is_symlink():
             return False
         try:
             for number in range(KEPT_FILES - 1, 0, -1):
@@ -123,7 +144,20 @@ class Journal(Sink):
                 "rotation", f"cannot rotate {self._path}: {error.strerror}; it will keep growing"
             )
             return False
+        with contextlib.suppress(OSError):
+            _create_like(self._path, full)
         return True
+
+
+def _create_like(path: Path, earlier: os.stat_result) -> None:
+    """Whoever was let in to read the journal, such as a log shipper, can read on after a rotation."""
+    if sys.platform != "win32":
+        descriptor = os.open(path, _FLAGS | os.O_NOFOLLOW, PRIVATE_MODE)
+        try:
+            os.fchown(descriptor, -1, earlier.st_gid)
+            os.fchmod(descriptor, stat.S_IMODE(earlier.st_mode))
+        finally:
+            os.close(descriptor)
 
 
 def _ends_in_mid_line(descriptor: int) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -44,7 +42,10 @@ BUNDLE = "meshtrace.bundle"
 REJECT_REASON = "meshtrace.reject_reason"
 FIRST_USEFUL = "meshtrace.first_useful_s"
 WARNINGS = "meshtrace.warnings"
-BOTTLENECK = "meshtrace.bottleneck."  # These five are prefixes.
+ENGINE_SECONDS = "meshtrace.engine_s"
+BOTTLENECK = "meshtrace.bottleneck."  # These seven are prefixes.
+FIX = "meshtrace.fix."
+CACHE = "meshtrace.cache."
 EVIDENCE = "meshtrace.evidence."
 CAUSE_TIMES = "meshtrace.causes_s."
 PHASE_TIMES = "meshtrace.phases_s."
@@ -65,7 +66,6 @@ class Metric:
     labels: tuple[str, ...]  # Every series has SERVICE too.
     description: str
     buckets: tuple[float, ...] = _SECONDS
-    merge: Callable[[float, float], float] = operator.add  # The figures of two requests, or of two workers.
 
     @cached_property
     def has_exemplars(self) -> bool:
@@ -87,6 +87,13 @@ _VERDICT = ("agent", "phase", "domain", "cause")
 _CALL = (OPERATION, PROVIDER, MODEL, SERVER_ADDRESS, SERVER_PORT)
 
 REQUESTS = Metric("meshtrace.requests", "counter", "{request}", ("agent", "outcome"), "Requests attempted.")
+INNER_REQUESTS = Metric(
+    "meshtrace.inner_requests",
+    "counter",
+    "{request}",
+    ("agent",),
+    "Requests that another traced service made.",
+)
 REQUEST_DURATION = Metric(
     "meshtrace.request.duration", "histogram", "s", ("agent", "outcome"), "Wall time of a request."
 )
@@ -110,6 +117,41 @@ SUBJECT_REQUESTS = Metric(
     ("agent", "cause", "subject"),
     "Requests by the tool, service, function or model that their verdict is about.",
 )
+FIX_REQUESTS = Metric(
+    "meshtrace.fix.requests",
+    "counter",
+    "{request}",
+    ("agent", "cause", "kind", "fix"),
+    "Requests by their verdict's cause and their first action.",
+)
+PROMPT_TOKENS = Metric(
+    "meshtrace.prompt_tokens",
+    "counter",
+    "{token}",
+    ("agent", "cache"),
+    "Prompt tokens: read from the cache (hit), sent before but evaluated again (miss), or new.",
+)
+MISSED_TOKENS = Metric(
+    "meshtrace.cache_miss_tokens",
+    "counter",
+    "{token}",
+    ("agent", "reason"),
+    "Prompt tokens that were evaluated again, by the reason.",
+)
+ENGINE_TIME = Metric(
+    "meshtrace.engine",
+    "counter",
+    "s",
+    ("agent", SERVER_ADDRESS, SERVER_PORT),
+    "An engine's time, by the agent that used it. Calls that are served together share it.",
+)
+DELAY_CAUSED = Metric(
+    "meshtrace.delay_caused",
+    "counter",
+    "s",
+    ("agent", SERVER_ADDRESS, SERVER_PORT),
+    "Time that other agents' requests lost to this agent's calls at an engine.",
+)
 OBJECTIVE_REQUESTS = Metric(
     "meshtrace.objective.requests",
     "counter",
@@ -121,7 +163,7 @@ IN_FLIGHT = Metric(
     "meshtrace.requests_in_flight", "gauge", "{request}", ("agent",), "Requests that are open."
 )
 OLDEST_AGE = Metric(
-    "meshtrace.oldest_request_age", "gauge", "s", ("agent",), "The age of the oldest open request.", merge=max
+    "meshtrace.oldest_request_age", "gauge", "s", ("agent",), "The age of the oldest open request."
 )
 LONGEST_WAIT = Metric(
     "meshtrace.longest_wait",
@@ -129,7 +171,6 @@ LONGEST_WAIT = Metric(
     "s",
     ("agent", "waits_for", "target"),
     "The longest that an open request has waited for each thing, with no sign of life from it.",
-    merge=max,
 )
 CALLS_IN_FLIGHT = Metric(
     "meshtrace.model_calls_in_flight",
@@ -144,7 +185,6 @@ ENGINE_SILENCE = Metric(
     "s",
     (SERVER_ADDRESS, SERVER_PORT),
     "How long an engine has sent nothing on any call, while calls were waiting for it.",
-    merge=lambda one, other: min(one, other) if one and other else one or other,  # Zero is no call waiting.
 )
 USUAL_SILENCE = Metric(
     "meshtrace.engine_usual_silence",
@@ -152,7 +192,6 @@ USUAL_SILENCE = Metric(
     "s",
     (SERVER_ADDRESS, SERVER_PORT),
     "The longest that one of an engine's last 256 answers took to begin.",
-    merge=max,
 )
 TOOL_DURATION = Metric("meshtrace.tool.duration", "histogram", "s", ("tool",), "Wall time of a tool call.")
 BANDWIDTH = Metric(

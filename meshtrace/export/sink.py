@@ -1,4 +1,4 @@
-"""What an output is. Only the worker calls one, apart from `ask_to_flush`, `undelivered` and `abandon`."""
+"""What an output is. Only one thread of the analyser calls it, apart from `abandon`."""
 
 from __future__ import annotations
 
@@ -6,20 +6,19 @@ from collections.abc import Callable, Sequence
 
 from meshtrace.records.verdict import FinishedRequest
 
-Subscriber = Callable[[Sequence[FinishedRequest]], object]  # The worker calls it with each batch.
-Wait = Callable[[float], bool]  # Takes a timeout, and gives whether all had left the process by then.
+# Takes a timeout. Gives whether all has left the process, or None while that is still being tried.
+Wait = Callable[[float], bool | None]
 
 
 class Sink:
     def write(self, reports: Sequence[FinishedRequest]) -> None:
         """Must not block."""
-        raise NotImplementedError
 
     def tick(self) -> None:
         """Called about once a second, with or without requests."""
 
     def ask_to_flush(self) -> Wait:
-        raise NotImplementedError
+        return lambda _: True
 
     def undelivered(self) -> str:
         """What would be lost if the process ended now, or nothing."""

@@ -15,9 +15,7 @@ Exemplar = tuple[int, int, float]  # A trace's id, its root's id, and the Unix t
 @dataclass(slots=True)
 class Series:
     sum: float = 0
-    counts: list[int] = field(
-        default_factory=list
-    )  # Of a histogram: for each bound, and for what exceeds all.
+    counts: list[int] = field(default_factory=list)  # A histogram's: for each bound, and above the last.
     exemplars: dict[int, tuple[float, Exemplar]] = field(default_factory=dict)  # The latest of each bucket.
 
     def since(self, earlier: Series | None, *, delta: bool) -> Series:

@@ -14,17 +14,16 @@ from meshtrace.hardware.source import Source
 
 
 def host_sources(
-    engine_pids: Callable[[], Collection[int]] = tuple, *, whole_host: bool = False
+    engine_pids: Callable[[], Collection[int]] = tuple,
+    *,
+    whole_host: bool = False,
+    memory_counters: bool = False,
 ) -> list[Source]:
     """Where two give the same figure, the later one wins. GPUs add up."""
     gpus = [source() for source in gpu.SOURCES]
     for source in gpus:
         source.engine_pids = engine_pids
-    return [
-        HostSource(),
-        *([] if whole_host else [ContainerSource()]),
-        PressureSource(),
-        ResctrlSource(),
-        MemoryControllerSource(),
-        *gpus,
-    ]
+    sources = [HostSource(), *([] if whole_host else [ContainerSource()]), PressureSource(), ResctrlSource()]
+    if memory_counters:  # They count the whole machine's traffic, and need a privilege.
+        sources.append(MemoryControllerSource())
+    return [*sources, *gpus]

@@ -7,7 +7,7 @@ import json
 import os
 import platform
 from datetime import datetime, timezone
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import psutil
@@ -93,9 +93,12 @@ class StoredCeilings:
     """Follows the file, so that a running app gains from a calibration made after it started."""
 
     def __init__(self) -> None:
-        self._path = path()
         self._version: int | None = None
         self._ceilings = Ceilings()
+
+    @cached_property
+    def _path(self) -> Path:
+        return path()
 
     def current(self) -> Ceilings:
         try:

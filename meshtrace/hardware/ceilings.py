@@ -8,7 +8,6 @@ import itertools
 import math
 import mmap
 import os
-import statistics
 import sys
 import threading
 import time
@@ -30,13 +29,10 @@ _ROUND_S = 0.25
 _BUDGET_S = 300
 _GPU_BUFFER_BYTES = 2**29
 _PIECE_BYTES = 2**25
-_ROUGH_BYTES_PER_CORE = 2**27
-_ROUGH_ROUNDS = 30
-_ROUGH_ROUND_S = 0.01
-_ROUGH_BUDGET_S = 0.65
-_FEWEST_ROUGH_ROUNDS = 3
+_ROUGH_ROUNDS = 6
+# A virtual machine's host backs each page at its first use, so filling the buffer can take seconds.
+_ROUGH_BUDGET_S = 10
 _LEAST_RUNNING_SHARE = 0.6
-_TOO_SLOW = "it would take more than a second here"
 
 
 class MeasurementError(Exception):
@@ -68,46 +64,46 @@ def cache_bytes(root: Path = Path("/")) -> int | None:
 
 def dram_bytes_per_s(cores: int) -> float:
     """The best of several rounds in which every core streams through memory of its own."""
-    total_bytes = min(max(_SMALLEST_BUFFER_BYTES, _CACHE_MULTIPLE * (cache_bytes() or 0)), _free_bytes() // 2)
-    rounds = _stream(cores, total_bytes, _DRAM_ROUNDS, _ROUND_S, _BUDGET_S)
-    if not rounds:
-        raise MeasurementError("memory was too slow to fill; the machine may be swapping")
+    rounds = _stream(cores, min(_ample_bytes(), free_bytes() // 2), _DRAM_ROUNDS, _BUDGET_S)
     return max(one.bytes_per_s for one in rounds)
 
 
 def rough_dram_bytes_per_s(cores: int) -> float:
-    """The same in under a second. It gives up sooner than give a low figure, which reads as saturation."""
-    ample_bytes = min(cores * _ROUGH_BYTES_PER_CORE, 2 * _SMALLEST_BUFFER_BYTES, _free_bytes() // 8)
-    total_bytes = min(max(ample_bytes, _bytes_past_the_cache()), _free_bytes() // 2)
-    rounds = _stream(cores, total_bytes, _ROUGH_ROUNDS, _ROUGH_ROUND_S, _ROUGH_BUDGET_S)
-    if len(rounds) < _FEWEST_ROUGH_ROUNDS:
-        raise MeasurementError(_TOO_SLOW)
+    """The same in fewer rounds. Shorter rounds, or less memory, would measure the cache as well.
+
+    It gives up sooner than give a low figure, which reads as saturation.
+    """
+    modest_bytes = max(min(_ample_bytes(), free_bytes() // 8), _bytes_past_the_cache())
+    rounds = _stream(cores, min(modest_bytes, free_bytes() // 2), _ROUGH_ROUNDS, _ROUGH_BUDGET_S)
     # A hypervisor may withhold the cores for part of every round. The rate while they ran is what counts.
-    calmest = sorted(rounds, key=lambda one: -one.running_share)[:_FEWEST_ROUGH_ROUNDS]
-    if calmest[-1].running_share < _LEAST_RUNNING_SHARE:
+    calm = [one for one in rounds if one.running_share >= _LEAST_RUNNING_SHARE]
+    if not calm:
         raise MeasurementError("other work took the cores")
-    while_running = statistics.median(one.bytes_per_s / min(one.running_share, 1) for one in calmest)
-    return max(while_running, *(one.bytes_per_s for one in rounds))
+    return max(one.bytes_per_s / min(one.running_share, 1) for one in calm)
 
 
-def _free_bytes() -> int:
-    free_bytes: int = psutil.virtual_memory().available
+def _ample_bytes() -> int:
+    return max(_SMALLEST_BUFFER_BYTES, _CACHE_MULTIPLE * (cache_bytes() or 0))
+
+
+def free_bytes() -> int:
+    available: int = psutil.virtual_memory().available
     container = ContainerSource()
     with contextlib.suppress(AbsentError):
         container.open()
         if held := container.read():
-            free_bytes = min(free_bytes, held["ram_limit_bytes"] - held["ram_used_bytes"])
-    return free_bytes
+            available = min(available, held["ram_limit_bytes"] - held["ram_used_bytes"])
+    return available
 
 
 def _bytes_past_the_cache() -> int:
     return max(4 * (cache_bytes() or 0), 2**27)
 
 
-def _stream(cores: int, total_bytes: int, rounds: int, round_s: float, budget_s: float) -> list[_Round]:
+def _stream(cores: int, total_bytes: int, rounds: int, budget_s: float) -> list[_Round]:
     if total_bytes < _bytes_past_the_cache():
         raise MeasurementError(
-            f"only {_free_bytes() / 1e6:.0f} MB of RAM are free: too little to get past the CPU's cache"
+            f"only {free_bytes() / 1e6:.0f} MB of RAM are free: too little to get past the CPU's cache"
         )
     # memchr is vectorised, only reads, and runs without the GIL.
     memchr = (ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)).memchr
@@ -135,7 +131,7 @@ def _stream(cores: int, total_bytes: int, rounds: int, round_s: float, budget_s:
             for _ in range(rounds):
                 together.wait()
                 started, started_cpu, read_bytes = time.perf_counter(), time.thread_time(), 0
-                while time.perf_counter() - started < round_s:
+                while time.perf_counter() - started < _ROUND_S:
                     start, length = next(in_turn)
                     memchr(start, 0, length)
                     read_bytes += length
@@ -157,6 +153,8 @@ def _stream(cores: int, total_bytes: int, rounds: int, round_s: float, budget_s:
         starts, ends, cpu_s, sizes = zip(*threads, strict=True)
         took_s = max(ends) - min(starts)
         found.append(_Round(sum(sizes) / took_s, sum(cpu_s) / (cores * took_s)))
+    if not found:
+        raise MeasurementError("memory was too slow to fill; the machine may be swapping")
     return found
 
 

@@ -31,7 +31,7 @@ class History:
             self._changed.notify_all()
 
     def covering(self, start_ns: int, end_ns: int) -> tuple[Sample, ...]:
-        """The samples of a stretch of time, and the nearest on either side."""
+        """The samples of an interval, and the nearest on either side."""
         with self._changed:
             first = max(bisect_right(self._samples, start_ns, key=_AT) - 1, 0)
             return tuple(self._samples[first : bisect_left(self._samples, end_ns, key=_AT) + 1])

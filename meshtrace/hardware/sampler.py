@@ -20,7 +20,7 @@ _GAUGE_WINDOW_NS = 10 * NS_PER_S  # About one scrape interval.
 
 
 @dataclass
-class Health:
+class SourceHealth:
     source: Source
     opened: bool = False
     up: bool | None = None  # None: absent, or not tried yet.
@@ -35,7 +35,7 @@ class Sampler:
     ) -> None:
         self._clock = clock
         self.history = History()
-        self.health = [Health(source) for source in sources]
+        self.health = [SourceHealth(source) for source in sources]
         self._interval_s = interval_s
         self._eager_until = 0.0
         self._wake = threading.Event()
@@ -57,6 +57,9 @@ class Sampler:
         self._eager_until = self._clock() + duration_s
         if was_idle:
             self._wake.set()
+
+    def sample_soon(self) -> None:
+        self._wake.set()
 
     def catch_up(self, at_ns: int, timeout_s: float) -> None:
         """Returns once there is a sample from `at_ns` or later."""
@@ -119,7 +122,7 @@ class Sampler:
                     faults.guarded(health.source.close)()
 
 
-def _read(health: Health, now: float) -> Fields:
+def _read(health: SourceHealth, now: float) -> Fields:
     health.called_at = now
     try:
         if not health.opened:

@@ -49,7 +49,7 @@ def read_facts(path: Path) -> ModelFacts:
 
 def read_header(file: BinaryIO) -> tuple[dict[str, Any], list[tuple[str, int]]]:
     """The small metadata values, and each tensor's name and size in bytes."""
-    reader = _Reader(file)
+    reader = _HeaderReader(file)
     if reader.take(4) != b"GGUF":
         raise GgufError("it does not start with GGUF")
     if (version := reader.scalar("I")) not in (2, 3):
@@ -79,7 +79,7 @@ def _shards(path: Path) -> list[Path]:
     return [path.with_name(f"{stem}-{index:05}-of-{total}.gguf") for index in range(1, int(total) + 1)]
 
 
-class _Reader:
+class _HeaderReader:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.remaining = file.seek(0, io.SEEK_END)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from meshtrace.json_fields import Json, count
 from meshtrace.models import model_shape
-from meshtrace.models.model_shape import Cache, UnreadableLayoutError
+from meshtrace.models.model_shape import Cache, Layer, UnreadableLayoutError
 
 _KV_VALUE_BYTES = 2  # The engines' default cache type. A file does not say which one is in use.
 # Where a file gives a window but no pattern: every nth layer sees the whole context.
@@ -41,7 +41,8 @@ def _cache(architecture: str, shape: Json, layer_count: int) -> Cache:
         kv_heads = _at_layer(shape, "attention.head_count_kv", index)
         if heads and kv_heads != 0 and (index + 1) % attention_every == 0:
             window = _window(architecture, shape, index)
-            layers.append((_values_per_token(shape, heads, kv_heads, window) * _KV_VALUE_BYTES, window))
+            size_bytes = _values_per_token(shape, heads, kv_heads, window) * _KV_VALUE_BYTES
+            layers.append(Layer(size_bytes, window, kv_heads or heads))
             recurrent += architecture == "falcon-h1"  # It runs both side by side.
         elif not (architecture.startswith("nemotron_h") and _at_layer(shape, "feed_forward_length", index)):
             recurrent += 1  # Nemotron-H also has layers that are only a feed-forward network.

@@ -7,7 +7,7 @@ import re
 from meshtrace.json_fields import Json, child, count
 from meshtrace.models import hf_config, model_shape
 from meshtrace.models.hf_config import BOTH, FULL, RECURRENT, first
-from meshtrace.models.model_shape import Cache, UnreadableLayoutError
+from meshtrace.models.model_shape import Cache, Layer, UnreadableLayoutError
 
 _WINDOW_FIELDS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 _KEEP_NOTHING = ("mlp", "moe")
@@ -34,7 +34,7 @@ def _cache(text: Json, value_bytes: int) -> Cache:
         if kind in (FULL, BOTH, *_WINDOW_FIELDS):
             layer = text | _overrides(text, index, kind)
             window = count(layer, _WINDOW_FIELDS[kind]) if kind in _WINDOW_FIELDS else None
-            layers.append((_values_per_token(layer) * value_bytes, window))
+            layers.append(Layer(_values_per_token(layer) * value_bytes, window, _kv_heads(layer)))
     latent = bool(first(text, "kv_lora_rank"))
     kv = model_shape.group_layers(layers, latent=latent, shared=count(text, "num_kv_shared_layers"))
     recurrent = kinds.count(RECURRENT) + kinds.count(BOTH)
@@ -69,13 +69,18 @@ def _overrides(text: Json, index: int, kind: str) -> Json:
     return {key: value for key, value in found.items() if value}
 
 
+def _kv_heads(layer: Json) -> int | None:
+    if layer.get("multi_query") and not layer.get("new_decoder_architecture"):
+        return 1
+    return first(layer, "num_key_value_heads", "num_kv_heads", "num_attention_heads", "n_head")
+
+
 def _values_per_token(layer: Json) -> int:
     if not (heads := first(layer, "num_attention_heads", "n_head")):
         return 0
     if latent := first(layer, "kv_lora_rank"):
         return latent + (first(layer, "qk_rope_head_dim") or 0)
-    one_head = layer.get("multi_query") and not layer.get("new_decoder_architecture")
-    kv_heads = 1 if one_head else first(layer, "num_key_value_heads", "num_kv_heads") or heads
+    kv_heads = _kv_heads(layer) or heads
     return 2 * kv_heads * (first(layer, "head_dim") or (first(layer, "hidden_size", "n_embd") or 0) // heads)
 
 

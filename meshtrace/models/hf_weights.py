@@ -37,10 +37,8 @@ def _mixer_weights(text: Json, kind: str, width: int) -> int:
     if kind in ("mlp", "moe"):
         return 0
     heads = first(text, "num_attention_heads") or 1
-    if (
-        kind == hf_config.RECURRENT
-    ):  # Projections in, of the gate and out, each about twice the model's width.
-        return 5 * width * width
+    if kind == hf_config.RECURRENT:
+        return 5 * width * width  # The input, gate and output projections, each about twice the width.
     if latent := first(text, "kv_lora_rank"):
         head_width = first(text, "v_head_dim") or 128
         query = first(text, "q_lora_rank") or width

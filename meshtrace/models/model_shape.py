@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,22 +43,22 @@ def expert_share(used: int | None, total: int | None) -> float:
     return min(used / total, 1.0) if used and total else 1.0
 
 
-def group_layers(
-    layers: Sequence[tuple[int, int | None]], *, latent: bool, shared: int | None
-) -> tuple[KvLayers, ...]:
-    """Takes each layer's KV bytes for a token, and its window. The last `shared` use others' caches."""
-    sizes: Counter[tuple[KvKind, int | None]] = Counter()
-    counts: Counter[tuple[KvKind, int | None]] = Counter()
-    for index, (bytes_per_token, window_tokens) in enumerate(layers):
-        kind: KvKind = "latent" if latent else "sliding" if window_tokens else "full"
-        key: tuple[KvKind, int | None] = (
-            "shared" if index >= len(layers) - (shared or 0) else kind,
-            window_tokens or None,
-        )
-        sizes[key] += bytes_per_token
-        counts[key] += bool(bytes_per_token)
+class Layer(NamedTuple):
+    bytes_per_token: int
+    window_tokens: int | None
+    heads: int | None
+
+
+def group_layers(layers: Sequence[Layer], *, latent: bool, shared: int | None) -> tuple[KvLayers, ...]:
+    """The last `shared` use others' caches."""
+    groups: dict[tuple[KvKind, int | None, int | None], list[int]] = {}
+    for index, layer in enumerate(layers):
+        kind: KvKind = "latent" if latent else "sliding" if layer.window_tokens else "full"
+        kind = "shared" if index >= len(layers) - (shared or 0) else kind
+        if layer.bytes_per_token:
+            key = kind, layer.window_tokens or None, None if latent else layer.heads
+            groups.setdefault(key, []).append(layer.bytes_per_token)
     return tuple(
-        KvLayers(total, window, kind, counts[kind, window])
-        for (kind, window), total in sizes.items()
-        if total
+        KvLayers(sum(sizes), window, kind, len(sizes), heads)
+        for (kind, window, heads), sizes in groups.items()
     )

@@ -14,15 +14,15 @@ _END = attrgetter("end_ns")
 
 
 class Segment(NamedTuple):
-    """A stretch of the critical path, and the index of the span that owns it."""
+    """A part of the critical path, and the index of the span that owns it."""
 
     span: int
     start_ns: int
     end_ns: int
 
 
-class _Run:
-    """A stretch in which one span ran without a pause."""
+class _ActivePart:
+    """An interval in which one span ran without a pause."""
 
     __slots__ = ("children", "earliest_from", "end_ns", "span", "start_ns")
 
@@ -30,8 +30,8 @@ class _Run:
         self.span = span
         self.start_ns = start_ns
         self.end_ns = end_ns
-        self.children: list[_Run] = []
-        self.earliest_from: list[_Run] = []  # [i] is the first to start among children[i:].
+        self.children: list[_ActivePart] = []
+        self.earliest_from: list[_ActivePart] = []  # [i] is the first to start among children[i:].
 
     def order_children(self) -> None:
         self.children.sort(key=lambda child: (child.end_ns, -child.start_ns))
@@ -75,57 +75,59 @@ def active_intervals(span: Span) -> Iterator[Interval]:
         yield start_ns, span.end_ns
 
 
-def _nest(spans: Sequence[Span]) -> tuple[_Run, _Run]:
-    """Hangs each run under the nearest ancestor that was running throughout it."""
+def _nest(spans: Sequence[Span]) -> tuple[_ActivePart, _ActivePart]:
+    """Hangs each part under the nearest ancestor that was running throughout it."""
     root = spans[0]
-    awaited = _Run(0, root.start_ns, root.end_ns)
-    background = _Run(0, root.start_ns, root.end_ns)
-    runs: list[list[_Run]] = [[awaited]]
+    awaited = _ActivePart(0, root.start_ns, root.end_ns)
+    background = _ActivePart(0, root.start_ns, root.end_ns)
+    parts: list[list[_ActivePart]] = [[awaited]]
     for index, span in enumerate(spans[1:], 1):
-        runs.append([])
+        parts.append([])
         for start_ns, end_ns in active_intervals(span):
-            run = _Run(index, max(start_ns, root.start_ns), min(end_ns, root.end_ns))
-            if run.start_ns >= run.end_ns:
+            part = _ActivePart(index, max(start_ns, root.start_ns), min(end_ns, root.end_ns))
+            if part.start_ns >= part.end_ns:
                 continue
-            host = _host(run, spans, runs) or awaited
-            if span.unfinished and run.end_ns == root.end_ns and not spans[host.span].unfinished:
-                host = background
-            host.children.append(run)
-            runs[index].append(run)
+            parent = _enclosing_part(part, spans, parts) or awaited
+            if span.unfinished and part.end_ns == root.end_ns and not spans[parent.span].unfinished:
+                parent = background
+            parent.children.append(part)
+            parts[index].append(part)
     return awaited, background
 
 
-def _host(run: _Run, spans: Sequence[Span], runs: list[list[_Run]]) -> _Run | None:
-    ancestor = spans[run.span].parent
+def _enclosing_part(
+    part: _ActivePart, spans: Sequence[Span], parts: list[list[_ActivePart]]
+) -> _ActivePart | None:
+    ancestor = spans[part.span].parent
     while ancestor:
-        position = bisect_right(runs[ancestor], run.start_ns, key=_START)
-        if position and runs[ancestor][position - 1].end_ns >= run.end_ns:
-            return runs[ancestor][position - 1]
+        position = bisect_right(parts[ancestor], part.start_ns, key=_START)
+        if position and parts[ancestor][position - 1].end_ns >= part.end_ns:
+            return parts[ancestor][position - 1]
         ancestor = spans[ancestor].parent
     return None
 
 
-def _walk(top: _Run, start_ns: int, end_ns: int) -> Iterator[Segment]:
+def _walk(top: _ActivePart, start_ns: int, end_ns: int) -> Iterator[Segment]:
     """Walks back from the end: whatever finished last is what the next thing was waiting for."""
     pending = [(top, start_ns, end_ns)]
     while pending:
-        run, floor_ns, cursor_ns = pending.pop()
-        if run.children and not run.earliest_from:
-            run.order_children()
+        part, floor_ns, cursor_ns = pending.pop()
+        if part.children and not part.earliest_from:
+            part.order_children()
         while cursor_ns > floor_ns:
-            finished = bisect_right(run.children, cursor_ns, key=_END)
-            last = run.children[finished - 1] if finished else None
-            owner: _Run | None = None
+            finished = bisect_right(part.children, cursor_ns, key=_END)
+            last = part.children[finished - 1] if finished else None
+            owner: _ActivePart | None = None
             if last and last.end_ns == cursor_ns:
                 owner, reach_ns = last, max(last.start_ns, floor_ns)
             else:
                 # Back to that child's end, the time goes to a child that ran on past the cursor, if any.
                 reach_ns = max(last.end_ns, floor_ns) if last else floor_ns
-                if finished < len(run.children) and run.earliest_from[finished].start_ns < cursor_ns:
-                    owner = run.earliest_from[finished]
+                if finished < len(part.children) and part.earliest_from[finished].start_ns < cursor_ns:
+                    owner = part.earliest_from[finished]
                     reach_ns = max(reach_ns, owner.start_ns)
             if owner:
                 pending.append((owner, reach_ns, cursor_ns))
             else:
-                yield Segment(run.span, reach_ns, cursor_ns)
+                yield Segment(part.span, reach_ns, cursor_ns)
             cursor_ns = reach_ns

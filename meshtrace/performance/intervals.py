@@ -1,4 +1,4 @@
-"""Arithmetic on stretches of time."""
+"""Arithmetic on intervals of time."""
 
 from __future__ import annotations
 

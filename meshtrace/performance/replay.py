@@ -25,26 +25,26 @@ class Replay:
             if span.parent is not None and not span.unfinished:  # Nothing waited for an unfinished one.
                 self._children[span.parent].append(index)
         self._sequential = not any(span.unfinished for span in spans) and all(
-            below or span.duration_s - span.paused_s <= (owned_ns + _SLACK_NS) / NS_PER_S
+            below
+            or span.end_ns - span.start_ns <= owned_ns
+            or span.duration_s - span.paused_s <= (owned_ns + _SLACK_NS) / NS_PER_S
             for span, below, owned_ns in zip(spans, self._children, critical_ns, strict=True)
         )
 
-    def saved_s(self, factors: Mapping[int, float]) -> float:
-        """`factors` gives, by a span's index, what its own time is multiplied by."""
+    def saved_s(self, shares: Mapping[int, float]) -> float:
+        """`shares` gives, by a span's index, how much of its own time goes."""
         if self._sequential:
-            return (
-                sum(self._critical_ns[index] * (1 - factor) for index, factor in factors.items()) / NS_PER_S
-            )
-        return (self._unchanged_ns - self._length_ns(factors)) / NS_PER_S
+            return sum([self._critical_ns[index] * share for index, share in shares.items()]) / NS_PER_S
+        return (self._unchanged_ns - self._length_ns(shares)) / NS_PER_S
 
     @cached_property
     def _unchanged_ns(self) -> float:
         return self._length_ns({})
 
-    def _length_ns(self, factors: Mapping[int, float]) -> float:
+    def _length_ns(self, shares: Mapping[int, float]) -> float:
         spans, lengths_ns = self._spans, [0.0] * len(self._spans)
         for index in reversed(range(len(spans))):  # Children come after their parents.
-            span, own = spans[index], factors.get(index, 1)
+            span, own = spans[index], 1 - shares.get(index, 0)
             if below := [(spans[child], lengths_ns[child]) for child in self._children[index]]:
                 if own != 1 and span.paused_s:
                     own += (1 - own) * _paused_share(span, [child for child, _ in below])

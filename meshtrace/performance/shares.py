@@ -4,7 +4,8 @@ from __future__ import annotations
 
 
 def clamp(value: float, low: float = 0, high: float = 1) -> float:
-    return min(max(value, low), high)
+    value = low if value < low else value  # Several times faster than min and max, and it is called often.
+    return high if value > high else value
 
 
 def ramp(value: float, start: float, end: float) -> float:

@@ -1,6 +1,7 @@
-"""What one decode step costs on a GPU. docs/cost-model.md has the method and its measured errors.
+"""What one decode step costs on a GPU. The README here has the method and its measured errors.
 
     step = bytes in each domain ÷ what it attains + a fixed cost for each layer + the batch's own work
+           + the exchanges between cards
 
 It does not describe a step that runs wholly on a CPU, where loads overlap arithmetic.
 """
@@ -9,25 +10,34 @@ from __future__ import annotations
 
 import math
 import operator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 from meshtrace.models.model_shape import expert_share
 from meshtrace.performance.estimate import Estimate
 from meshtrace.performance.shares import clamp
+from meshtrace.records.gpu_layout import GpuLayout
 from meshtrace.records.model import ASSUMED_BITS_PER_WEIGHT, ModelFacts
 
+Link = Literal["nvlink", "pcie", "host", "network"]  # "host": PCIe without peer-to-peer.
+# What a large all-reduce attains, one way. Through the host's memory, it was fitted to prefills on A40s. The
+# others are about two thirds of the ratings of an A100's NVLink, of PCIe 4.0 x16 and of 100 Gbit/s.
+LINK_BYTES_PER_S: dict[Link, float] = {"nvlink": 200e9, "pcie": 20e9, "host": 8.5e9, "network": 8e9}
+# NCCL sends small messages, such as a decode step's, with a flag word beside each word of data.
+_SMALL_MESSAGE_SHARE = 0.5
 # Refresh and bus turnaround keep even a plain copy this far below the specification.
 HBM_ATTAINED_OF_SPEC = 0.92
 # A matrix product on a CPU comes this near to a plain streaming read.
 _DRAM_ATTAINED = 0.85
-# Stand-ins for rates that nobody measured: a desktop's two memory channels, and a slow PCIe 4 link.
+# Where nobody has measured it: a desktop's two memory channels.
 ASSUMED_DRAM_BYTES_PER_S = 60e9
-_ASSUMED_PCIE_BYTES_PER_S = 12e9
 # Routing is uneven, so a batch touches as many experts as batch ** this independent tokens would.
 _ROUTING_SPREAD = 0.85
 # Below about this share of its highest clock, a GPU's cores cannot take bytes as fast as memory sends them.
 _CLOCK_THAT_FILLS_MEMORY = 0.55
+MOSTLY_BYTES = 0.7  # Of a step. With less, the error of the other terms hides what the memory does.
 _RANGE_DEVIATIONS = 1.44  # Of a normal distribution, on either side: 85%.
 # Errors that observing one step does not remove, as deviations of a logarithm:
 _OTHER_KERNELS_SPREAD = 0.11  # Another format, model, batch or number of GPUs runs other kernels.
@@ -56,6 +66,7 @@ class Step:
     facts: ModelFacts
     context_tokens: float
     batch: float = 1
+    exchanged_tokens: float | None = None  # Where the cards exchange more than this batch's.
 
     @property
     def weight_bytes(self) -> float:
@@ -98,10 +109,15 @@ class Step:
         """Where the model does not say: models grow in width faster than in depth."""
         return self.facts.layers or 34 * math.pow(self.active_weights / 7e9, 0.28)
 
+    @property
+    def width(self) -> float:
+        """A layer holds about 14 squares of it, in attention and the feed-forward block together."""
+        return math.sqrt(self.active_weights / (14 * self.layers))
+
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    """The GPUs that run a step, and the slower places that hold some of its weights."""
+    """The GPUs that run a step, and the CPU, where that holds some of its weights."""
 
     hbm_bytes_per_s: float  # Of one card.
     calibrated: bool = False  # That rate was measured. Otherwise it is the specification.
@@ -109,9 +125,29 @@ class Device:
     tensor_parallel: bool = False  # Otherwise the cards hold whole layers, and take turns.
     cpu_share: float = 0  # Of the weights that a step reads: those that the CPU multiplies, in DRAM.
     dram_bytes_per_s: float | None = None
-    streamed_share: float = 0  # Of the same: those that are uploaded again for every step.
-    pcie_bytes_per_s: float | None = None
     clock_share: float = 1  # The cores' clock, as a share of its highest.
+    link: Link | None = None  # Between the cards. If it is not known, exchanges are a fixed cost.
+    expert_ranks: int = 1  # Data parallel copies of these cards, which divide a mixture's experts.
+    learnt_share: float | None = None  # Of the rate above: what this card's own calls have attained.
+
+    def laid_out(self, layout: GpuLayout) -> Device:
+        """A pipeline's stages take turns, so a step takes what it would on one of them."""
+        link = self.link if layout.peer_to_peer or self.link == "network" else "host"
+        return replace(self, gpus=layout.tensor, tensor_parallel=True, link=link, expert_ranks=layout.data)
+
+    def exchanging_gpus(self, facts: ModelFacts) -> int:
+        return self.parallel_gpus * (self.expert_ranks if facts.expert_bytes else 1)
+
+    def weight_bytes(self, step: Step) -> float:
+        """What these cards read. Ranks step together, and each reads its own experts for all the batches."""
+        if self.expert_ranks == 1 or not step.facts.expert_bytes:
+            return step.weight_bytes
+        of_all = replace(step, batch=step.batch * self.expert_ranks).weight_bytes
+        return step.dense_bytes + (of_all - step.dense_bytes) / self.expert_ranks
+
+    @property
+    def without_offload(self) -> Device:
+        return replace(self, cpu_share=0) if self.cpu_share else self
 
     @property
     def parallel_gpus(self) -> int:
@@ -120,7 +156,8 @@ class Device:
     @property
     def attained_bytes_per_s(self) -> float:
         """What kernels that only read would get from all the cards that work at once."""
-        return self.hbm_bytes_per_s * (1 if self.calibrated else HBM_ATTAINED_OF_SPEC) * self.parallel_gpus
+        share = self.learnt_share or (1 if self.calibrated else HBM_ATTAINED_OF_SPEC)
+        return self.hbm_bytes_per_s * share * self.parallel_gpus
 
 
 Setup = tuple[Step, Device]
@@ -129,9 +166,9 @@ Setup = tuple[Step, Device]
 class StepCost(NamedTuple):
     hbm_s: float
     dram_s: float
-    pcie_s: float
     fixed_s: float
     batch_s: float  # Arithmetic and bookkeeping for the other sequences. Their bytes are in the terms above.
+    exchange_s: float = 0
 
     @property
     def total_s(self) -> float:
@@ -140,18 +177,35 @@ class StepCost(NamedTuple):
 
 def step_cost(step: Step, device: Device, constants: Constants = FITTED) -> StepCost:
     """What a stock engine takes, term by term."""
-    weights, rate, clock = step.weight_bytes, device.attained_bytes_per_s, max(device.clock_share, 0.01)
+    weights, rate, clock = (
+        device.weight_bytes(step),
+        device.attained_bytes_per_s,
+        max(device.clock_share, 0.01),
+    )
     hbm_bytes = weights * (1 - device.cpu_share) + step.kv_bytes * constants.kv_slowdown
     dram_rate = (device.dram_bytes_per_s or ASSUMED_DRAM_BYTES_PER_S) * _DRAM_ATTAINED
-    layer_s = constants.layer_s + constants.all_reduce_s * math.log2(device.parallel_gpus)
+    latency_s = step.layers * constants.all_reduce_s * math.log2(device.exchanging_gpus(step.facts))
+    sending_s = (step.exchanged_tokens or step.batch) * token_exchange_s(step, device) / _SMALL_MESSAGE_SHARE
     arithmetic_s = 2 * step.active_weights / (rate * constants.operations_per_byte * clock)
     return StepCost(
         hbm_s=hbm_bytes / rate * _starved_by_clock(clock) / _starved_by_clock(1),
         dram_s=weights * device.cpu_share / dram_rate,
-        pcie_s=weights * device.streamed_share / (device.pcie_bytes_per_s or _ASSUMED_PCIE_BYTES_PER_S),
-        fixed_s=step.layers * layer_s / clock,
+        fixed_s=(step.layers * constants.layer_s + (0 if device.link else latency_s)) / clock,
         batch_s=max(step.batch - 1, 0) * (constants.sequence_s + arithmetic_s),
+        exchange_s=latency_s / clock + sending_s if device.link else 0,
     )
+
+
+def exchanged_bytes(step: Step, device: Device) -> float:
+    """What each card sends for one token. Twice in each layer, a ring sums its 16-bit activations."""
+    cards = device.exchanging_gpus(step.facts)
+    tokens = cards / device.parallel_gpus  # Ranks that divide the experts pass on each other's tokens too.
+    return 2 * step.layers * 2 * step.width * 2 * (cards - 1) / cards * (1 + tokens) / 2 if cards > 1 else 0
+
+
+def token_exchange_s(step: Step, device: Device) -> float:
+    """In a large message, such as a prompt's."""
+    return exchanged_bytes(step, device) / LINK_BYTES_PER_S[device.link] if device.link else 0
 
 
 def expected_step_s(step: Step, device: Device, constants: Constants = FITTED) -> Estimate:
@@ -166,17 +220,31 @@ def expected_step_s(step: Step, device: Device, constants: Constants = FITTED) -
 
 def observed_cost(observed_s: float, step: Step, device: Device, constants: Constants = FITTED) -> StepCost:
     """The likeliest terms of a step that took `observed_s`. They sum to it."""
+    return _scaled(*_fitted(observed_s, (step, device), constants))
+
+
+def attained_share(
+    observed_s: float, step: Step, device: Device, constants: Constants = FITTED
+) -> float | None:
+    """Of a card's bandwidth. None where the step is not mostly bytes, or was impossibly fast."""
+    device = replace(device, learnt_share=None)
     cost = step_cost(step, device, constants)
-    return _scaled(cost, _corrections(observed_s, cost, (step, device)))
+    faster = cost.hbm_s / observed_cost(observed_s, step, device, constants).hbm_s
+    share = faster * device.attained_bytes_per_s / device.parallel_gpus / device.hbm_bytes_per_s
+    return share if share <= 1 and cost.hbm_s >= MOSTLY_BYTES * cost.total_s else None
+
+
+def changed_cost(observed_s: float, before: Setup, after: Setup) -> StepCost:
+    """The likeliest terms after a change, given that the step took `observed_s` before."""
+    return _scaled(step_cost(*after), _fitted(observed_s, before, FITTED)[1])
 
 
 def changed_step_s(observed_s: float, before: Setup, after: Setup, constants: Constants = FITTED) -> Estimate:
     """The step after a change, given that it took `observed_s` before. No change gives `observed_s`."""
-    old, new = step_cost(*before, constants), step_cost(*after, constants)
+    (old, corrections), new = _fitted(observed_s, before, constants), step_cost(*after, constants)
     if not (observed_s > 0 and old.total_s and new.total_s):
         return Estimate(observed_s, observed_s, observed_s)
     surprise = abs(math.log(observed_s / old.total_s))
-    corrections = _corrections(observed_s, old, before)
     old, new = _scaled(old, corrections), _scaled(new, corrections)
 
     # Each term may be wrong by a factor. That cancels, except so far as the term's share of the step changes.
@@ -214,10 +282,16 @@ def _spreads(step: Step, device: Device, *, slower: bool) -> StepCost:
     return StepCost(
         hbm_s=0.35 if slower else 0.05,
         dram_s=0.3 if device.dram_bytes_per_s else 0.6,
-        pcie_s=0.2 if device.pcie_bytes_per_s else 0.7,
         fixed_s=(0.3 if slower else 0.55) + (0 if step.facts.layers else 0.05),
         batch_s=0.7,
+        exchange_s=0.5,
     )
+
+
+@lru_cache(maxsize=64)  # Each action asks about the same observed step.
+def _fitted(observed_s: float, setup: Setup, constants: Constants) -> tuple[StepCost, Sequence[float]]:
+    cost = step_cost(*setup, constants)
+    return cost, _corrections(observed_s, cost, setup)
 
 
 def _corrections(observed_s: float, cost: StepCost, setup: Setup) -> list[float]:
@@ -228,17 +302,17 @@ def _corrections(observed_s: float, cost: StepCost, setup: Setup) -> list[float]
     slopes = [share * spread**2 for share, spread in zip(shares, spreads, strict=True)]
     target = math.log(observed_s / cost.total_s)
     # Newton's method on a convex function. It starts at or above the root, and so falls towards it.
-    pull = target / sum(share * slope for share, slope in zip(shares, slopes, strict=True))
+    pull = target / sum(map(operator.mul, shares, slopes))
     for _ in range(30):
         terms = [share * math.exp(pull * slope) for share, slope in zip(shares, slopes, strict=True)]
         if abs(miss := math.log(sum(terms)) - target) < 1e-12:
             break
-        pull -= miss * sum(terms) / sum(term * slope for term, slope in zip(terms, slopes, strict=True))
+        pull -= miss * sum(terms) / sum(map(operator.mul, terms, slopes))
     return [math.exp(pull * slope) for slope in slopes]
 
 
-def _scaled(cost: StepCost, factors: list[float]) -> StepCost:
-    return StepCost(*(seconds * factor for seconds, factor in zip(cost, factors, strict=True)))
+def _scaled(cost: StepCost, factors: Sequence[float]) -> StepCost:
+    return StepCost(*map(operator.mul, cost, factors))
 
 
 def _shares(cost: StepCost) -> list[float]:

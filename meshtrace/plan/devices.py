@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from meshtrace.hardware import host_sources
 from meshtrace.hardware.calibration import StoredCeilings
 from meshtrace.hardware.sampler import Sampler
+from meshtrace.performance.step_cost import Link
 from meshtrace.plan import cards
 from meshtrace.plan.figures import Basis, Figure
+from meshtrace.records.gpu_layout import GpuLayout
 
 
 @dataclass(frozen=True)
-class Device:
+class PlannedDevice:
     """Where the weights live. For a GPU, `dram` and `pcie` are the slower places around it."""
 
     name: str
@@ -23,15 +25,24 @@ class Device:
     pcie: Figure | None = None
     dram: Figure | None = None
     unified: bool = False  # The GPU shares the host's memory, so nothing can be offloaded.
-    gpus: int = 1  # The figures above are for each of them.
-    tensor_parallel: bool = False  # Otherwise each holds whole layers.
+    layout: GpuLayout = field(default_factory=GpuLayout)  # The figures above are for each of its cards.
+    link: Link | None = None
+
+    @property
+    def gpus(self) -> int:
+        """Of one data parallel rank."""
+        return self.layout.cards_per_call
+
+    @property
+    def tensor_parallel(self) -> bool:
+        return self.layout.tensor > 1
 
 
-def choose(name: str | None, **given: float | None) -> Device:
-    """`given` has the figures that the user described, by the names of Device's fields."""
-    figures = {field: Figure(value, "given") for field, value in given.items() if value}
+def choose(name: str | None, **given: float | None) -> PlannedDevice:
+    """`given` has the figures that the user described, by the names of PlannedDevice's fields."""
+    figures = {part: Figure(value, "given") for part, value in given.items() if value}
     if name is None and figures.keys() & {"bandwidth", "pcie"}:
-        device = Device("the described device", "hbm" if "pcie" in figures else "memory")
+        device = PlannedDevice("the described device", "hbm" if "pcie" in figures else "memory")
     elif name is None or name.lower() == "cpu":
         device = _this_machine(use_gpu=name is None)
     else:
@@ -41,24 +52,23 @@ def choose(name: str | None, **given: float | None) -> Device:
     return replace(device, **figures)  # type: ignore[arg-type]
 
 
-def _named(name: str) -> Device:
+def _named(name: str) -> PlannedDevice:
     card = cards.find(name)
     memory, bandwidth, pcie = (_figure(value * 1e9, "spec") for value in cards.CARDS[card])
-    return Device(card, "hbm", memory, bandwidth, pcie, unified=pcie is None)
+    return PlannedDevice(card, "hbm", memory, bandwidth, pcie, unified=pcie is None)
 
 
-def _this_machine(*, use_gpu: bool) -> Device:
+def _this_machine(*, use_gpu: bool) -> PlannedDevice:
     sample, ceilings = Sampler(host_sources(), 1).sample(), StoredCeilings().current()
     dram, ram = _figure(ceilings.dram_bytes_per_s), _figure(sample.ram_limit_bytes)
     if not (use_gpu and sample.gpus):
-        return Device("this machine's CPU", "dram", ram, dram)
+        return PlannedDevice("this machine's CPU", "dram", ram, dram)
     gpu = max(sample.gpus, key=lambda one: one.memory_total_bytes or 0)
-    peak = None if gpu.partitioned else gpu.peak_bytes_per_s
-    return Device(
+    return PlannedDevice(
         f"this machine's {gpu.name}",
         "hbm",
         ram if gpu.unified else _figure(gpu.memory_total_bytes),
-        _figure(ceilings.hbm_bytes_per_s.get(gpu.uuid)) or _figure(peak, "spec"),
+        _figure(ceilings.hbm_bytes_per_s.get(gpu.uuid)) or _figure(gpu.peak_bytes_per_s, "spec"),
         _figure(ceilings.pcie_bytes_per_s.get(gpu.uuid)) or _figure(gpu.link_bytes_per_s, "spec"),
         None if gpu.unified else dram,
         gpu.unified,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
+
+from meshtrace.json_fields import Json
 
 Basis = Literal["measured", "spec", "given", "assumed", "estimate"]
-Plain = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,11 @@ def given_or(given: float | None, assumed: float) -> Figure:
     return Figure(given, "given") if given else Figure(assumed, "assumed")
 
 
-def plain_estimate(value: float | None, unit: str) -> Plain | None:
+def plain_estimate(value: float | None, unit: str) -> Json | None:
     return plain(Figure(value, "estimate") if value else None, unit)
 
 
-def plain(figure: Figure | None, unit: str) -> Plain | None:
+def plain(figure: Figure | None, unit: str) -> Json | None:
     if figure is None:
         return None
     value = round(figure.value) if unit == "By" else figure.value

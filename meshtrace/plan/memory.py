@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
+from meshtrace.json_fields import Json
+from meshtrace.models.memory import OVERHEAD_BYTES, allocated_bytes
 from meshtrace.performance.step_cost import Step
-from meshtrace.plan.devices import Device
-from meshtrace.plan.figures import Figure, Plain, given_or, plain, plain_estimate
+from meshtrace.plan.devices import PlannedDevice
+from meshtrace.plan.figures import Figure, given_or, plain, plain_estimate
 from meshtrace.plan.sources import FoundModel
 from meshtrace.plan.workload import CACHE_TYPES, Workload
 from meshtrace.records.model import KvLayers, ModelFacts
 
 _CONTEXTS = (2048, 4096, 8192, 16_384, 32_768, 65_536, 131_072)
-_OVERHEAD_BYTES = {"hbm": 1e9, "memory": 1e9, "dram": 0.5e9}  # Scratch buffers, and on a GPU its context.
 
 
 class Footprint:
-    def __init__(self, facts: ModelFacts, device: Device, workload: Workload) -> None:
+    def __init__(self, facts: ModelFacts, device: PlannedDevice, workload: Workload) -> None:
         self._given_facts = facts
         self.facts = replace(facts, kv=tuple(_as_served(group, device, workload) for group in facts.kv))
         self.device = device
         self.workload = workload
-        each = given_or(workload.overhead_bytes, _OVERHEAD_BYTES[device.domain])
+        each = given_or(workload.overhead_bytes, OVERHEAD_BYTES[device.domain])
         self.overhead = replace(each, value=each.value * device.gpus)
         self.capacity_bytes = device.memory.value * device.gpus if device.memory else None
         self.cpu_expert_bytes = (facts.expert_bytes or 0) * workload.cpu_expert_share
@@ -30,7 +32,7 @@ class Footprint:
         return Footprint(self._given_facts.with_weights_scaled(factor), self.device, self.workload)
 
     def kv_bytes(self, tokens: int) -> int:
-        return sum(_allocated_bytes(group, tokens) for group in self.facts.kv)
+        return sum(allocated_bytes(group, tokens) for group in self.facts.kv)
 
     def sequence_bytes(self, tokens: int) -> int:
         return self.kv_bytes(tokens) + (self.facts.state_bytes or 0)
@@ -69,7 +71,7 @@ class Footprint:
         return step.share_read_outside(self.cpu_expert_bytes + max(self.missing_bytes - never_read, 0))
 
 
-def describe(model: FoundModel, footprint: Footprint) -> Plain:
+def describe(model: FoundModel, footprint: Footprint) -> Json:
     facts, workload = footprint.facts, footprint.workload
     kv_bytes, weights = footprint.kv_bytes(workload.context_tokens), facts.stored_bytes
     weights_read = model.from_artifact and not model.weights_given
@@ -79,7 +81,7 @@ def describe(model: FoundModel, footprint: Footprint) -> Plain:
         "experts_on_cpu": plain_estimate(footprint.cpu_expert_bytes, "By"),
         "kv_layers": [
             {"kind": group.kind, "layers": group.layers, "window_tokens": group.window_tokens}
-            | {"bytes_per_sequence": _allocated_bytes(group, workload.context_tokens)}
+            | {"bytes_per_sequence": allocated_bytes(group, workload.context_tokens)}
             for group in facts.kv
         ],
         "kv_per_sequence": plain_estimate(kv_bytes, "By"),
@@ -94,7 +96,7 @@ def describe(model: FoundModel, footprint: Footprint) -> Plain:
     }
 
 
-def _sequences_that_fit(footprint: Footprint) -> list[Plain]:
+def _sequences_that_fit(footprint: Footprint) -> list[Json]:
     facts, asked = footprint.facts, footprint.workload.context_tokens
     if not (footprint.capacity_bytes and facts.stored_bytes and footprint.sequence_bytes(1)):
         return []
@@ -111,13 +113,14 @@ def _sequences_that_fit(footprint: Footprint) -> list[Plain]:
     ]
 
 
-def _as_served(group: KvLayers, device: Device, workload: Workload) -> KvLayers:
-    """The facts are for two-byte values. A latent cache has no heads to split, so each GPU holds it all."""
-    copies = device.gpus if device.tensor_parallel and group.kind == "latent" else 1
+def kv_copies(group: KvLayers, device: PlannedDevice) -> float:
+    """In tensor parallelism a GPU holds whole heads, and at least one. A latent cache is like one head."""
+    heads = 1 if group.kind == "latent" else group.heads
+    cards = device.layout.tensor
+    return math.ceil(heads / cards) * cards / heads if heads else 1
+
+
+def _as_served(group: KvLayers, device: PlannedDevice, workload: Workload) -> KvLayers:
+    """The facts are for two-byte values."""
     scale = CACHE_TYPES[workload.cache_type] / CACHE_TYPES["f16"]
-    return replace(group, bytes_per_token=group.bytes_per_token * scale * copies)
-
-
-def _allocated_bytes(group: KvLayers, tokens: int) -> int:
-    kept = 0 if group.kind == "shared" else min(tokens, group.window_tokens or tokens)
-    return round(group.bytes_per_token * kept)
+    return replace(group, bytes_per_token=group.bytes_per_token * scale * kv_copies(group, device))

@@ -16,7 +16,7 @@ from meshtrace.discovery import ports
 from meshtrace.engines import ollama
 from meshtrace.engines.metadata import Metadata
 from meshtrace.errors import InputError
-from meshtrace.hardware.gpu.nvidia import NvidiaSource
+from meshtrace.hardware.gpu import SOURCES
 from meshtrace.hardware.sampler import Sampler
 from meshtrace.json_fields import Json, child, count
 from meshtrace.models import gguf, hf_facts, hf_weights, safetensors
@@ -113,7 +113,7 @@ def _held_by_llama_server(path: Path) -> dict[str, Any] | None:
         props = Metadata(port.url).get("/props")
         with contextlib.suppress(OSError, psutil.Error):
             if port.resolve(str(props.get("model_path"))).samefile(path):
-                gpus = Sampler([NvidiaSource()], 1).sample().gpus
+                gpus = Sampler([source() for source in SOURCES], 1).sample().gpus
                 gpu_bytes = sum((gpu.process_bytes or {}).get(port.pid) or 0 for gpu in gpus)
                 return {
                     "engine": "llama-server",

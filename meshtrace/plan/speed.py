@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from meshtrace.json_fields import Json
 from meshtrace.performance import step_cost
-from meshtrace.plan.figures import Figure, Plain, plain_estimate
+from meshtrace.plan.figures import Figure, plain_estimate
 from meshtrace.plan.memory import Footprint
 
 # Bits for a weight. The K types are mixtures, and vary a little from model to model.
@@ -13,7 +14,7 @@ _QUANTISATIONS = {"F16": 16, "Q8_0": 8.5, "Q6_K": 6.6, "Q5_K_M": 5.7, "Q4_K_M": 
 _EXAMPLE_OFFLOAD = 0.1  # Shown where everything fits, as the price of nearly fitting.
 
 
-def describe(footprint: Footprint) -> Plain | None:
+def describe(footprint: Footprint) -> Json | None:
     if not footprint.facts.step_bytes:
         return None
     return {
@@ -23,7 +24,7 @@ def describe(footprint: Footprint) -> Plain | None:
     }
 
 
-def describe_target(footprint: Footprint) -> Plain | None:
+def describe_target(footprint: Footprint) -> Json | None:
     facts, device, workload = footprint.facts, footprint.device, footprint.workload
     target = workload.target_tokens_per_s
     if not target or not facts.step_bytes:
@@ -82,14 +83,13 @@ def _gpus(footprint: Footprint, bandwidth: Figure) -> step_cost.Device:
     return step_cost.Device(
         bandwidth.value,
         calibrated=bandwidth.basis == "measured" or device.domain == "dram",
-        gpus=device.gpus,
-        tensor_parallel=device.tensor_parallel,
+        link=device.link,
         cpu_share=footprint.cpu_share,
         dram_bytes_per_s=device.dram.value if device.dram else None,
-    )
+    ).laid_out(device.layout)
 
 
-def _expected(footprint: Footprint) -> Plain | None:
+def _expected(footprint: Footprint) -> Json | None:
     """For each sequence."""
     if why_no_expected_speed(footprint) or not footprint.device.bandwidth:
         return None
@@ -100,20 +100,21 @@ def _expected(footprint: Footprint) -> Plain | None:
         "low": 1 / step_s.high,
         "high": 1 / step_s.low,
         "share_on_cpu": gpus.cpu_share,
+        "share_in_exchanges": step_cost.step_cost(footprint.step, gpus).exchange_s / step_s.expected,
         "basis": "estimate",
     }
 
 
-def _ceilings(footprint: Footprint) -> Iterator[Plain]:
+def _ceilings(footprint: Footprint) -> Iterator[Json]:
     device, step = footprint.device, footprint.step
-    size, weights = step.size_bytes, step.weight_bytes
+    weights = step_cost.Device(0).laid_out(device.layout).weight_bytes(step)
+    size = weights + step.kv_bytes
     own, dram, pcie = (rate.value if rate else 0 for rate in (device.bandwidth, device.dram, device.pcie))
-    if device.tensor_parallel:
-        own, pcie = own * device.gpus, pcie * device.gpus
+    own, pcie = own * device.layout.tensor, pcie * device.layout.tensor
     share = footprint.cpu_share or _EXAMPLE_OFFLOAD
     moved = weights * share
     ways: list[tuple[str, str, float, list[tuple[float, float]]]] = [
-        ("resident", device.domain, 0, [(size, own)]),
+        ("resident", "dram" if device.unified else device.domain, 0, [(size, own)]),
         ("partly offloaded to the CPU", "dram", share, [(size - moved, own), (moved, dram)]),
         ("all on the CPU", "dram", 1, [(size, dram)]),
         # What is streamed in is then read from the GPU's own memory as well.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from meshtrace.json_fields import Json, child, children, count, name
-from meshtrace.protocols.reply import Reply, chars
+from meshtrace.protocols.reply import Reply, chars, finish_reason
 
 # Into the words that the other protocols use.
 _FINISH_REASONS = {
@@ -18,8 +18,10 @@ _FINISH_REASONS = {
 def read_message(frame: Json, reply: Reply) -> None:
     message = child(frame, "message") or frame
     reply.model = name(message, "model") or reply.model
-    if reason := name(message, "stop_reason") or name(child(frame, "delta"), "stop_reason"):
-        reply.complete, reply.finish_reason = True, _FINISH_REASONS.get(reason, reason)
+    ending = message if name(message, "stop_reason") else child(frame, "delta")
+    if reason := name(ending, "stop_reason"):
+        reply.complete = True
+        reply.finish_reason = _FINISH_REASONS.get(reason) or finish_reason(ending, "stop_reason")
         reply.output_tokens = count(child(message, "usage"), "output_tokens")
     _read_input(child(message, "usage"), reply)
     for block in children(message, "content"):

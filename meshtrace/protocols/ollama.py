@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from meshtrace.json_fields import Json, child, count, figure, name
-from meshtrace.protocols.reply import Reply, chars
+from meshtrace.protocols.reply import Reply, chars, finish_reason
 
 # Request options that take effect only when the model is loaded again.
-LOAD_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread")
+LOAD_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
 
 
 def read_generation(frame: Json, reply: Reply) -> None:
@@ -14,7 +14,7 @@ def read_generation(frame: Json, reply: Reply) -> None:
     if frame.get("done") is not True:
         return
     reply.complete = True
-    reply.finish_reason = name(frame, "done_reason")
+    reply.finish_reason = finish_reason(frame, "done_reason")
     reply.input_tokens = count(frame, "prompt_eval_count")
     reply.cached_tokens = count(frame, "prompt_eval_cached_count")
     reply.output_tokens = count(frame, "eval_count")
@@ -32,6 +32,7 @@ def read_generation(frame: Json, reply: Reply) -> None:
 def read_embedding(frame: Json, reply: Reply) -> None:
     reply.model = name(frame, "model")
     reply.input_tokens = count(frame, "prompt_eval_count")
+    reply.load_s = figure(frame, "load_duration", 1e-9)
 
 
 def read_pull(frame: Json, reply: Reply) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from meshtrace.json_fields import Json, child, children, count, name
 from meshtrace.protocols import llama_cpp
-from meshtrace.protocols.reply import Reply, chars
+from meshtrace.protocols.reply import Reply, chars, finish_reason
 
 
 def read_completion(frame: Json, reply: Reply) -> None:
@@ -13,7 +13,7 @@ def read_completion(frame: Json, reply: Reply) -> None:
         return
     reply.model = name(frame, "model") or reply.model
     for choice in children(frame, "choices"):
-        reply.finish_reason = name(choice, "finish_reason") or reply.finish_reason
+        reply.finish_reason = finish_reason(choice, "finish_reason") or reply.finish_reason
         reply.complete |= bool(reply.finish_reason) or "message" in choice
         if message := child(choice, "message"):
             # Some servers give the reasoning under both names.

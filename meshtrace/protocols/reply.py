@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from meshtrace.json_fields import Json
+from meshtrace.json_fields import Json, name
+
+_FINISH_REASONS = {
+    *("stop", "length", "tool_calls", "function_call", "content_filter"),
+    *("load", "unload"),  # Ollama.
+    *("abort", "error", "eos_token", "stop_sequence"),  # vLLM, SGLang and TGI.
+    *("refusal", "pause_turn"),  # Anthropic.
+}
 
 
 @dataclass
@@ -31,6 +38,17 @@ class Reply:
     prefill_s: float | None = None
     decode_s: float | None = None
     timings_are_means: bool = False  # Over several sequences that ended together.
+
+    @property
+    def timed_s(self) -> float:
+        """The sum of the stages that the engine timed."""
+        return sum(filter(None, (self.load_s, self.queue_s, self.prefill_s, self.decode_s)))
+
+
+def finish_reason(source: Json, key: str) -> str | None:
+    """Some servers write the matched stop text or an error's message there, which is not kept."""
+    reason = name(source, key)
+    return reason if reason is None or reason in _FINISH_REASONS else "other"
 
 
 def chars(source: Json, *keys: str) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import takewhile
 
 from meshtrace.json_fields import Json, child, children, name
 
@@ -19,16 +18,13 @@ def asked_for(frame: Json) -> Iterator[str]:
     return filter(None, (name(call, "name") for call in calls))
 
 
-def offered(asked: Json) -> frozenset[str]:
-    tools = (child(tool, "function") or tool for tool in children(asked, "tools"))
-    return frozenset(filter(None, (name(tool, "name") for tool in tools)))
+def offered(tools: list[Json]) -> frozenset[str]:
+    return frozenset(filter(None, (name(child(tool, "function") or tool, "name") for tool in tools)))
 
 
-def carries_a_result(messages: list[Json]) -> bool:
-    """Whether a tool's result follows the model's last turn."""
-    return any(
+def is_a_result(message: Json) -> bool:
+    return (
         message.get("role") == "tool"
         or message.get("type") == "function_call_output"
         or any(block.get("type") == "tool_result" for block in children(message, "content"))
-        for message in takewhile(lambda message: message.get("role") != "assistant", reversed(messages))
     )

@@ -1,33 +1,11 @@
-"""Requests that have no verdict: those still open, and those that were only counted."""
+"""Requests that are still open, and the engines that they wait for."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
-
-from meshtrace.records.timeline import Outcome
+from typing import Literal
 
 WaitKind = Literal["model_call", "tool", "dependency", "admission", "app_code"]
-
-
-class CallTally(NamedTuple):
-    operation: str
-    protocol: str
-    model: str
-    endpoint: str
-    duration_s: float
-    error: str
-
-
-class Tally(NamedTuple):
-    """What is known of a finished request without analysing it."""
-
-    name: str
-    outcome: Outcome
-    duration_s: float
-    first_useful_s: float | None
-    tools: tuple[tuple[str, float], ...] = ()
-    calls: tuple[CallTally, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +25,3 @@ class Silence:
     endpoint: str
     seconds: float
     calls: int
-
-
-@dataclass(frozen=True, slots=True)
-class Activity:
-    requests: tuple[OpenRequest, ...] = ()
-    silences: tuple[Silence, ...] = ()

@@ -1,16 +1,21 @@
 """Dataclasses to JSON values and back, by their annotations.
 
 A later release may add fields, and values to a `Literal`. So unknown fields are ignored, and a `Literal`
-takes any text.
+takes any text. That is why msgspec only writes the JSON: its reader refuses such a value, and a null for a
+field that has a default, and it takes NaN for a number.
 """
 
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
+from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+
+import msgspec
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
@@ -31,17 +36,18 @@ class DecodeError(ValueError):
 
 def encode(value: Any, *, defaults: bool = False) -> Any:
     """Fields that have their default are left out, unless `defaults`."""
-    if type(value) in _PLAIN:
-        return value
-    if is_dataclass(value):
-        return {
-            name: held if type(held) in _PLAIN else encode(held, defaults=defaults)
-            for name, default in _defaults(cast(type, type(value))).items()
-            if (held := getattr(value, name)) != default or defaults
-        }
-    if isinstance(value, Mapping):
-        return {str(key): encode(held, defaults=defaults) for key, held in value.items()}
-    return [encode(held, defaults=defaults) for held in value] if isinstance(value, tuple | list) else value
+    return value if type(value) in _PLAIN else _writer(cast(Any, type(value)), defaults)(value)
+
+
+def dumps(value: Any) -> bytes:
+    """Compact JSON in ASCII, so that no user's text can end a line or steer a terminal."""
+    try:
+        data = msgspec.json.encode(value)
+        if data.isascii():
+            return data
+    except (TypeError, UnicodeEncodeError):  # A subclass of str or float, or a lone surrogate.
+        pass
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def decode(kind: type[T], value: object, name: str = "") -> T:
@@ -57,6 +63,26 @@ def _defaults(kind: type) -> dict[str, Any]:
     return {
         one.name: one.default if one.default_factory is MISSING else one.default_factory()
         for one in fields(kind)
+    }
+
+
+@functools.cache
+def _writer(kind: type, defaults: bool) -> Callable[[Any], Any]:
+    nested = functools.partial(encode, defaults=defaults)
+
+    if issubclass(kind, tuple | list):
+        return lambda values: list(map(nested, values))
+    if issubclass(kind, Mapping):
+        return lambda values: {str(key): nested(held) for key, held in values.items()}
+    if not is_dataclass(kind):
+        return lambda value: value
+    names = tuple(_defaults(kind))
+    omitted = [MISSING if defaults else default for default in _defaults(kind).values()]
+    read_all = attrgetter(*names, "__class__")  # With one name, it would give no tuple.
+    return lambda record: {
+        name: held if type(held) in _PLAIN else nested(held)
+        for name, default, held in zip(names, omitted, read_all(record))  # noqa: B905
+        if held is not default and (default is MISSING or held != default)
     }
 
 
@@ -90,9 +116,7 @@ def _record(kind: type) -> _Reader:
         found = {}
         for name, read_field, required in readers:
             held = value.get(name)
-            if read_field is _text and type(held) is str:  # Half of all fields, so a call is spared.
-                found[name] = held
-            elif held is not None or required:
+            if held is not None or required:
                 try:
                     found[name] = read_field(held)
                 except DecodeError as error:

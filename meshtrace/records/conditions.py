@@ -6,8 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from meshtrace.records.hardware import PeerPath, Throttle
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import Phase
+
+
+@dataclass(frozen=True, slots=True)
+class Neighbour:
+    """Other processes on the engine's GPU."""
+
+    name: str = ""  # Of the busiest, or else the largest.
+    busy: float | None = None  # Their share of the GPU's time, where the driver gives it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,14 +32,22 @@ class GpuConditions:
     pcie_tx_bytes_per_s: float | None = None
     busy: float | None = None  # Share of time in which a kernel ran.
     clock_share: float | None = None  # Core clock over its maximum.
-    throttle: Literal["power_cap", "thermal", "hardware"] | None = None
+    throttle: Throttle | None = None
     throttled_share: float = 0  # Of the time.
-    free_bytes: int | None = None  # On the fullest one, as is the next.
+    free_bytes: int | None = None  # This and `used_share` are of the fullest GPU.
     used_share: float | None = None
     shared: bool = False  # Another process may account for the figures that cover a whole device.
     partitioned: bool = False
     unified: bool = False
     link_degraded: bool = False
+    memory_busy: float | None = None  # Share of time in which memory was touched.
+    neighbour: Neighbour | None = None
+    link: PeerPath | None = None  # The slowest among the cards that exchange data.
+    nvlink_rx_bytes_per_s: float | None = None
+
+    @property
+    def has_unmeasured_neighbour(self) -> bool:
+        return self.shared and (self.neighbour is None or self.neighbour.busy is None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +55,7 @@ class CpuConditions:
     """The engine's processes and their host. Times are thread-seconds in each second."""
 
     engine_cores: float | None = None
-    engine_cores_at_most: float | None = None  # For a phase so short that the samples dilute the above.
+    engine_cores_at_most: float | None = None  # For a phase that is shorter than the sampling interval.
     usable_cores: int | None = None
     run_queue_s_per_s: float | None = None
     neighbour_cores: float | None = None
@@ -52,6 +69,8 @@ class CpuConditions:
     dram_ceiling_bytes_per_s: float | None = None
     calibrated_cores: int | None = None
     cache_bytes: int | None = None
+    physical_cores: int | None = None  # Among the usable ones.
+    dram_ceiling_is_rough: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +82,8 @@ class LoadConditions:
     kv_used_share: float | None = None
     preemptions: float | None = None
     prompt_tokens: float | None = None
+    connections: float | None = None
+    deferred: float | None = None  # Of those that wait: not for capacity.
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +111,7 @@ class Conditions:
     cpu: CpuConditions = CpuConditions()
     load: LoadConditions = LoadConditions()
     idle_gpu: IdleGpu | None = None  # Beside a model on the CPU.
-    download: Transfer | None = None  # These two only during a load.
+    download: Transfer | None = None  # `download` and `upload` are set only during a model load.
     upload: Transfer | None = None
 
 
@@ -124,6 +145,7 @@ class Baseline:
     step: Usual | None = None
     prefill: Usual | None = None
     other_formats: tuple[OtherFormat, ...] = ()
+    attained_share: float | None = None  # Of its GPU's bandwidth, in undisturbed calls to any model.
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,19 +8,26 @@ from typing import Literal
 
 from meshtrace.records.timeline import IN_PROCESS
 
+Throttle = Literal["power_cap", "thermal", "hardware"]
+PeerPath = Literal["nvlink", "pcie", "host"]  # "host": no peer-to-peer, so bytes go through host memory.
+
 _LANE_BYTES_PER_S = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
-LOAD_GAUGES = ("running", "waiting", "kv_used_share")  # The fields of EngineLoad that are no totals.
+# EngineLoad's other fields are running totals.
+LOAD_GAUGES = ("running", "waiting", "deferred", "kv_used_share", "connections")
 
 
 @dataclass(frozen=True, slots=True)
 class GpuReading:
+    """A card, or one MIG instance of a card."""
+
     uuid: str
     name: str = ""
     cuda_index: int | None = None  # As the sampling process sees it.
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
     process_bytes: Mapping[int, int | None] | None = None
-    process_busy: Mapping[int, float] | None = None
+    process_busy: Mapping[int, float] | None = None  # Where several use the GPU. An idle one is left out.
+    process_names: Mapping[int, str] | None = None  # Likewise. Programs' names, without arguments.
     busy: float | None = None  # Share of time in which a kernel ran.
     memory_busy: float | None = None  # Share of time in which memory was touched: not bandwidth.
     peak_bytes_per_s: float | None = None
@@ -31,10 +38,15 @@ class GpuReading:
     link_max_generation: int | None = None
     link_width: int | None = None
     link_max_width: int | None = None
+    nvlink_bytes_per_s: float | None = None  # The active links' rating, in one direction.
+    nvlink_rx_bytes_per_s: float | None = None
+    nvlink_tx_bytes_per_s: float | None = None
+    peers: Mapping[str, PeerPath] | None = None  # How it reaches each other card, by UUID.
     clock_share: float | None = None  # Core clock over its maximum.
-    throttle: Literal["power_cap", "thermal", "hardware"] | None = None
+    throttle: Throttle | None = None
     partitioned: bool = False  # MIG or vGPU: the engine has only a part of the card.
-    unified: bool = False
+    card_share: float | None = None  # A MIG instance's share of the card's bandwidth. Its peak is its own.
+    unified: bool = False  # It reads the host's memory.
 
     @property
     def link_bytes_per_s(self) -> float | None:
@@ -57,6 +69,7 @@ class ProcessReading:
     usable_cores: int | None = None
     newest_child_ns: int | None = None
     accelerated: bool | None = None  # Whether it has any GPU's driver open.
+    physical_cores: int | None = None  # Among the usable ones.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,11 +79,10 @@ class EngineLoad:
     running: float | None = None
     waiting: float | None = None
     kv_used_share: float | None = None
+    deferred: float | None = field(default=None, kw_only=True)  # Of those that wait: not for capacity.
     # The rest are running totals, for all callers.
     preemptions: float | None = None
     prompt_tokens: float | None = None  # Evaluated, so without those that were cached.
-    cache_queried_tokens: float | None = None
-    cache_hit_tokens: float | None = None
     drafts: float | None = None  # One for each step of a sequence that checked drafted tokens.
     accepted_draft_tokens: float | None = None
     # These grow when a sequence ends.
@@ -82,6 +94,8 @@ class EngineLoad:
     output_tokens: float | None = None
     evaluated_input_tokens: float | None = None  # The input tokens that were not cached.
     finished_preemptions: float | None = None
+    # Not a total: other processes' connections, busy or idle, to an engine that has no such page.
+    connections: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +103,7 @@ class Sample:
     """One host at one moment. Seconds and the network and DRAM bytes are running totals."""
 
     at_ns: int
-    cpus: int | None = None
+    cpus: int | None = None  # For readers of a monitor's page. No verdict uses it.
     cpu_busy_s: float | None = None
     cpu_steal_s: float | None = None
     cpu_pressure_s: float | None = None
@@ -115,7 +129,7 @@ class Ceilings:
     cache_bytes: int | None = None
     hbm_bytes_per_s: Mapping[str, float] = field(default_factory=dict)
     pcie_bytes_per_s: Mapping[str, float] = field(default_factory=dict)
-    rough: bool = False  # The DRAM figure is from under a second of reading, as a command started.
+    rough: bool = False  # The DRAM figure is from a few rounds of reading, as a command started.
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
+from functools import lru_cache
 from typing import Any, get_args
 from urllib.parse import urlsplit
 
@@ -27,7 +28,7 @@ from meshtrace.records.timeline import (
     Span,
     Timeline,
 )
-from meshtrace.records.verdict import Action, Assessment, Diagnosis, Domain, Part, Usage
+from meshtrace.records.verdict import Action, Assessment, Diagnosis, Domain, FinishedRequest, Part, Usage
 from meshtrace.units import NS_PER_S, to_ns
 
 SCHEMA = 1
@@ -35,7 +36,6 @@ _MOST_PAUSES = 32  # A token stream has one for each token. Of the shorter ones,
 _LONGEST_S = 1e9
 _OUTCOMES = get_args(Outcome)
 _OPTIONAL_IN_A_DIAGNOSIS = {"share": 0, "summary": "", "detail": ""}
-_SPAN_FIELDS_IN_NS = ("start_ns", "end_ns", "pauses", "unlisted_pauses_ns")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class BriefDiagnosis:
     """What a summary needs of a diagnosis."""
 
     phase: Phase
@@ -72,11 +72,12 @@ class Header:
     outcome: Outcome = "accepted"
     first_useful_s: float | None = None
     phases_s: Mapping[Phase, float] = field(default_factory=dict)
-    diagnosis: Verdict | None = None
+    diagnosis: BriefDiagnosis | None = None
     objective: Objective | None = None
     session: str | None = None
     connection: str | None = None
     has_duration: bool = True  # Other programs log a failure without one.
+    unexplained: bool = False  # It was counted, but has no diagnosis, phases or readings.
 
 
 @dataclass(slots=True)
@@ -97,7 +98,7 @@ class _SpanTimes:
 
     start_s: float
     duration_s: float
-    critical_s: float
+    critical_s: float = 0
     paused_s: float = 0
     pauses_s: tuple[tuple[float, float], ...] = ()
 
@@ -111,34 +112,64 @@ class _CallExtras:
 
 def to_json(entry: Entry) -> Json:
     assessment = entry.assessment
-    timeline, root = assessment.timeline, assessment.timeline.root
-    started = datetime.fromtimestamp(timeline.started_unix_ns / NS_PER_S, timezone.utc)
-    stamp = started.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    keys = dict.fromkeys(span.call.key for span in timeline.spans if span.call)
-    endpoints = _without_paths([endpoint for endpoint, _ in keys])
-    line = {
-        "schema": SCHEMA,
-        "name": root.name,
-        "service": entry.service,
-        "trace_id": entry.trace_id,
-        "started_at": stamp if timeline.started_unix_ns else None,
-        "bundle": entry.bundle,
-        "outcome": root.outcome,
-        "duration_s": root.duration_s,
-        "first_useful_s": timeline.first_useful_s,
+    line = _facts(assessment.timeline, entry.service, entry.bundle, entry.trace_id, entry.objective)
+    stored_endpoints = {}
+    for span, stored, critical_ns in zip(
+        assessment.timeline.spans, line["spans"], assessment.critical_ns, strict=True
+    ):
+        stored["critical_s"] = critical_ns / NS_PER_S
+        if (call := span.call) and (run := assessment.runs.get(call.key)):
+            stored_endpoints[call.key] = stored["call"]["endpoint"]
+            step_bytes = run.facts.step_bytes
+            kv_bytes = step_bytes and round(run.facts.kv_bytes(_context_tokens(call)) * call.sequences)
+            stored["call"] |= encode(_CallExtras(weight_bytes=step_bytes, kv_bytes=kv_bytes))
+    return line | {
         "phases_s": {phase: spent_ns / NS_PER_S for phase, spent_ns in assessment.phases_ns.items()},
         "diagnosis": encode(assessment.diagnosis, defaults=True),
         "readings": encode(assessment.usage),
-        "spans": [_span_to_json(assessment, index, endpoints) for index in range(len(timeline.spans))],
         "models": [
-            {"endpoint": endpoints[key[0]], "model": key[1], **encode(assessment.runs[key])}
-            for key in keys
-            if key in assessment.runs
+            {"endpoint": endpoint, "model": key[1], **encode(assessment.runs[key])}
+            for key, endpoint in stored_endpoints.items()
         ],
+    }
+
+
+def line_of(report: FinishedRequest, service: str, bundle: str | None, objective: Objective | None) -> Json:
+    header = service, bundle, f"{report.trace.trace_id:032x}", objective
+    if report.assessment is None:
+        return unexplained_to_json(report.timeline, *header)
+    return to_json(Entry(report.assessment, *header))
+
+
+def unexplained_to_json(
+    timeline: Timeline, service: str, bundle: str | None, trace_id: str | None, objective: Objective | None
+) -> Json:
+    """The line of a request that the analyser counted, but had no time to explain."""
+    return _facts(timeline, service, bundle, trace_id, objective) | {"unexplained": True}
+
+
+def _facts(
+    timeline: Timeline, service: str, bundle: str | None, trace_id: str | None, objective: Objective | None
+) -> Json:
+    root = timeline.root
+    started = datetime.fromtimestamp(timeline.started_unix_ns / NS_PER_S, timezone.utc)
+    stamp = started.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    endpoints = _without_paths([span.call.endpoint for span in timeline.spans if span.call])
+    line = {
+        "schema": SCHEMA,
+        "name": root.name,
+        "service": service,
+        "trace_id": trace_id,
+        "started_at": stamp if timeline.started_unix_ns else None,
+        "bundle": bundle,
+        "outcome": root.outcome,
+        "duration_s": root.duration_s,
+        "first_useful_s": timeline.first_useful_s,
+        "spans": [_span_to_json(span, root.start_ns, endpoints) for span in timeline.spans],
         "clock_ns": root.start_ns,
     }
-    if entry.objective:
-        line["objective"] = encode(entry.objective)
+    if objective:
+        line["objective"] = encode(objective)
     if root.error_type:
         line["error_type"] = root.error_type
     others: Json = encode(replace(timeline, spans=(), started_unix_ns=0, first_useful_ns=None))
@@ -156,29 +187,29 @@ def _without_paths(endpoints: Sequence[str]) -> dict[str, str]:
     return shown
 
 
-def _span_to_json(assessment: Assessment, index: int, endpoints: Mapping[str, str]) -> Json:
-    span, origin_ns = assessment.timeline.spans[index], assessment.timeline.root.start_ns
-    longest = sorted(heapq.nlargest(_MOST_PAUSES, span.pauses, key=lambda pause: pause[1] - pause[0]))
-    times = _SpanTimes(
-        (span.start_ns - origin_ns) / NS_PER_S,
-        span.duration_s,
-        assessment.critical_ns[index] / NS_PER_S,
-        span.paused_s,
-        tuple(((start - origin_ns) / NS_PER_S, (end - origin_ns) / NS_PER_S) for start, end in longest),
-    )
+def _span_to_json(span: Span, origin_ns: int, endpoints: Mapping[str, str]) -> Json:
+    """Writes the fields of `_SpanTimes` directly, as this runs for every span of every request."""
     stored: Json = encode(replace(span, pauses=()) if span.pauses else span)
-    stored |= {"parent": span.parent, **encode(times)}
-    for name in _SPAN_FIELDS_IN_NS:
-        stored.pop(name, None)
+    del stored["start_ns"], stored["end_ns"]
+    stored["parent"] = span.parent
+    stored["start_s"] = (span.start_ns - origin_ns) / NS_PER_S
+    stored["duration_s"] = span.duration_s
+    if stored.pop("unlisted_pauses_ns", 0) or span.pauses:
+        stored["paused_s"] = span.paused_s
+    if span.pauses:
+        longest = heapq.nlargest(_MOST_PAUSES, span.pauses, key=lambda pause: pause[1] - pause[0])
+        stored["pauses_s"] = [[(at_ns - origin_ns) / NS_PER_S for at_ns in one] for one in sorted(longest)]
     if call := span.call:
-        facts, parts = assessment.runs.get(call.key, ModelRun()).facts, urlsplit(call.endpoint)
-        extras = _CallExtras(
-            parts.hostname and f"{parts.hostname}:{parts.port}",
-            facts.step_bytes,
-            facts.step_bytes and round(facts.kv_bytes(_context_tokens(call)) * call.sequences),
-        )
-        stored["call"] |= {"split": call.split, "endpoint": endpoints[call.endpoint], **encode(extras)}
+        stored["call"] |= {"split": call.split, "endpoint": endpoints[call.endpoint]}
+        if server := _server(call.endpoint):
+            stored["call"]["server"] = server
     return stored
+
+
+@lru_cache(maxsize=256)
+def _server(endpoint: str) -> str | None:
+    parts = urlsplit(endpoint)
+    return parts.hostname and f"{parts.hostname}:{parts.port}"
 
 
 def _context_tokens(call: ModelCall) -> float:
@@ -234,8 +265,30 @@ class Line:
     def entry(self) -> Entry:
         """Where the line has no spans, its phases stand for them, one after another."""
         stored, header = self._stored, self.header
+        if header.unexplained:
+            raise DecodeError("was left out, because the analyser had fallen behind", "its explanation")
         if header.diagnosis is None:
             raise DecodeError("is missing", "diagnosis")
+        timeline, critical_ns, listed = self._timeline()
+        phases_ns: dict[Phase, int] = {}
+        for phase, spent_s in header.phases_s.items():
+            phases_ns[known_phase(phase)] = phases_ns.get(known_phase(phase), 0) + to_ns(spent_s)
+        described = stored["diagnosis"] | {
+            key: blank for key, blank in _OPTIONAL_IN_A_DIAGNOSIS.items() if not stored["diagnosis"].get(key)
+        }
+        diagnosis, usage = decode(Diagnosis, described, "diagnosis"), self.readings()
+        runs = dict(
+            _runs(stored["models"]) if "models" in stored else _released_runs(timeline.spans, listed, usage)
+        )
+        assessment = Assessment(timeline, critical_ns, phases_ns, diagnosis, usage, runs)
+        return Entry(assessment, header.service, header.bundle, header.trace_id, header.objective)
+
+    def timeline(self) -> Timeline:
+        """Also of a request that was left unexplained."""
+        return self._timeline()[0]
+
+    def _timeline(self) -> tuple[Timeline, tuple[int, ...], list[Json]]:
+        stored, header = self._stored, self.header
         origin_ns = decode(int, stored.get("clock_ns", 0), "clock_ns")
         listed = decode(list[Json], stored.get("spans") or list(_phases_as_spans(header)), "spans")
         spans, critical_ns = zip(*(_span(one, at, origin_ns) for at, one in enumerate(listed)), strict=True)
@@ -246,16 +299,7 @@ class Line:
             started_unix_ns=0 if math.isnan(started_at) else round(started_at * 1000) * 10**6,
             first_useful_ns=None if useful_s is None else origin_ns + to_ns(useful_s),
         )
-        phases_ns: dict[Phase, int] = {}
-        for phase, spent_s in header.phases_s.items():
-            phases_ns[known_phase(phase)] = phases_ns.get(known_phase(phase), 0) + to_ns(spent_s)
-        described = stored["diagnosis"] | {
-            key: blank for key, blank in _OPTIONAL_IN_A_DIAGNOSIS.items() if not stored["diagnosis"].get(key)
-        }
-        diagnosis, usage = decode(Diagnosis, described, "diagnosis"), self.readings()
-        runs = dict(_runs(stored["models"]) if "models" in stored else _released_runs(spans, listed, usage))
-        assessment = Assessment(timeline, critical_ns, phases_ns, diagnosis, usage, runs)
-        return Entry(assessment, header.service, header.bundle, header.trace_id, header.objective)
+        return timeline, critical_ns, listed
 
 
 def known_phase(phase: Phase) -> Phase:

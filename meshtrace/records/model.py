@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 KvKind = Literal["full", "sliding", "shared", "latent"]
@@ -17,6 +18,17 @@ class KvLayers:
     window_tokens: int | None = None
     kind: KvKind = "full"  # A shared layer reads another's cache, and allocates none.
     layers: int = 1
+    heads: int | None = None  # Of keys and values, in each layer.
+
+
+@dataclass(frozen=True, slots=True)
+class SettingChange:
+    """A flag, a variable or a request's option, as the user types it."""
+
+    name: str
+    current: str | None  # None where it is not set, and its default is not known.
+    proposed: str | None  # None to remove a flag, and empty for a flag that takes no value.
+    also: str = ""  # What must be set with it, as typed: "--ctx-size 8192", or "NAME=value".
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +50,10 @@ class ModelFacts:
     state_bytes: int | None = None  # The recurrent state of one sequence.
     unreadable_cache: str | None = None  # What in its layout is not understood. `kv` is then empty.
     cache_block_tokens: int | None = None  # The prefix cache keeps whole blocks only.
-    threads: int | None = None  # That the engine computes with, where it was told.
+    threads: int | None = None  # That the engine computes with, unless a call says otherwise.
+    engine_age_s: float | None = None  # When the request began. Set only where it loaded a model.
+    # Those of the engine's performance settings that are set, by name. See `engines/options.py`.
+    settings: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     def kv_bytes(self, tokens: float) -> float:
         return sum(group.bytes_per_token * min(tokens, group.window_tokens or tokens) for group in self.kv)

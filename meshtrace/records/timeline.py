@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from meshtrace.records.failures import Failure
+from meshtrace.records.prompts import PromptCache, PromptReuse
 from meshtrace.units import NS_PER_S
 
 Phase = Literal[
@@ -24,8 +26,16 @@ Phase = Literal[
 Outcome = Literal["accepted", "rejected", "error", "timeout", "cancelled"]
 SpanKind = Literal["request", "marker", "tool", "model_call", "stage", "download", "dependency"]
 Split = Literal["engine", "arrival", "estimated", "markers", "none"]
-GilKeeper = Literal["call", "call_or_collection"]  # A full garbage collection keeps the GIL too.
 Interval = tuple[int, int]
+Stage = tuple[Phase, int, int]  # A part of a model call, with its start and its end.
+# What a request asks for that makes its tokens dearer.
+Extra = Literal[
+    "grammar", "schema", "json", "forced_tool", "logprobs", "prompt_logprobs", "no_top_k", "mirostat", "dry"
+]
+EngineState = Literal["idle", "busy"]
+# What showed a wait: the call took longer than the engine's own total; the engine stood idle at first;
+# its timings do not account for the time; or the model's usual speeds do not.
+WaitFinder = Literal["engine_total", "idle_engine", "timings", "speeds"]
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
 WAITING_PHASES: tuple[Phase, ...] = ("admission", "engine_queue")
@@ -34,15 +44,7 @@ IN_PROCESS = "process"  # The endpoint of an engine that runs inside the app.
 EMBEDDINGS = "embeddings"  # The two operations that generate nothing.
 PULL = "pull"
 UNKNOWN_ENGINE = "unknown"
-
-
-@dataclass(frozen=True, slots=True)
-class PromptReuse:
-    """How a prompt compares with the last few that went to the same model."""
-
-    repeated_share: float  # Text that one of them held too, wherever it stood.
-    prefix_share: float  # Text before the first difference: all that a prefix cache can reuse.
-    uncached_tokens_per_s: float | None = None  # The model's prefill rate on new text.
+UNTRACED = "untraced callers"  # In place of an agent's name, for calls that only the engine reports.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +57,22 @@ class Rhythm:
 
 
 @dataclass(frozen=True, slots=True)
+class Rival:
+    """One agent's calls at the same engine, during a call. Seconds are summed over those calls."""
+
+    agent: str
+    at_once: int = 1  # When the call arrived, or on average if that is more.
+    ahead_s: float = 0  # They were served while the call waited.
+    prompts_s: float = 0
+    decoding_s: float = 0  # During the call's decode.
+    longest_prompt_tokens: int | None = None  # Evaluated, by the engine's count.
+    longest_answer_tokens: int | None = None
+    same_conversation: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Sharing:
-    """What this process's other calls did at the same engine meanwhile."""
+    """What other calls did at the same engine meanwhile."""
 
     decoding: float = 0  # How many decoded during this call's decode, on average.
     unplaced: float = 0  # How many more were at the engine then, either decoding or waiting.
@@ -65,6 +81,38 @@ class Sharing:
     prompt_tokens: int = 0
     unplaced_prompt_tokens: int = 0  # Of calls that arrived meanwhile, and whose prefill was not seen.
     fastest_step_s: float | None = None  # Among those that decoded beside it.
+    rivals: tuple[Rival, ...] = ()  # Those that took most of the engine come first.
+    demand: float = 1  # Calls that came for each that ended, in the last minute.
+
+
+@dataclass(frozen=True, slots=True)
+class EngineCpu:
+    """The engine's use of the CPU during a call, in ticks: the times between two samples."""
+
+    tick_ns: int  # The longest.
+    idle_ns: int = 0
+    steady: bool = False  # No tick but the first and the last had under half the use of another.
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Time before the engine began on a call, and what was seen meanwhile. Diagnosis says what it was."""
+
+    start_ns: int
+    end_ns: int
+    found_by: WaitFinder
+    revision: int  # Of the rules that gave the call its stages.
+    queue_reported: bool = False  # The engine's own figures hold most of it.
+    load_reported: bool = False  # The engine gave its load time apart.
+    contended: bool = False  # Another call of ours was ahead, or ended during this one.
+    other_load_ended_ns: int | None = None  # Another call had made the engine load this model.
+    child_started_ns: int | None = None  # The engine started a process.
+    peer_ended_ns: int | None = None  # When another call of ours last ended before `child_started_ns`.
+    may_load: bool = False  # The model may have been unloaded, and a load would not show.
+    swapped: bool = False  # The previous call was to another model, and the engine's process is not seen.
+    cached_tokens: int | None = None
+    engine_was: EngineState | None = None  # Just before the call, with none of ours.
+    engine_cpu: EngineCpu | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,12 +128,12 @@ class ModelCall:
     reasoning_tokens: int | None = None  # A part of the output tokens.
     decode_steps: int | None = None  # Passes through the model after prefill. They need not be tokens.
     decode_s: float | None = None  # The time that those steps took the engine.
-    sampling_s: float | None = None  # The part of it that went to constrained sampling.
+    sampling_s: float | None = None  # The part of it that went to sampling, where that is large.
     first_token_s: float | None = None
     finish_reason: str | None = None
     sequences: int = 1
-    callers_ahead: int = 0  # This process's calls in flight at the engine when this one began.
-    queue_reported: bool = False  # The wait is the engine's own figure, not what its timings leave over.
+    callers_ahead: int = 0  # The service's calls in flight at the engine when this one began.
+    queue_reported: bool = False  # The engine's own figures hold its wait.
     drafted: bool = False  # Speculative decoding: a step yields several tokens.
     prompt_words: int | None = None
     context_tokens: int | None = None
@@ -96,9 +144,22 @@ class ModelCall:
     sharing: Sharing | None = None
     estimated_input_tokens: int | None = None  # From the prompt's length, where the engine gave no count.
     preemptions: int | None = None  # Of this call, by the engine's own count.
-    engine_busy_in_pool_wait: bool = False  # This process's calls at the engine held the connections.
+    engine_busy_in_pool_wait: bool = False  # The service's calls at the engine held the connections.
     streamed: bool = False  # The app asked for a stream, even if the engine held its tokens back.
     is_tool_call: bool = False  # The reply asks for a tool, so its tokens are no answer to the user.
+    is_hosted: bool = False  # Its endpoint handed it on to a hosted service, so its hardware is not there.
+    extras: tuple[Extra, ...] = ()
+    images: int = 0
+    failure: Failure | None = None
+    buffered_s: float | None = None  # How long a buffer on the way held the first token back.
+    waits: tuple[Wait, ...] = ()
+    cache: PromptCache | None = None
+    engine_s: float | None = None  # Its part of the engine's time. Calls that are served together share that.
+    options: Mapping[str, str] = field(default_factory=dict, hash=False)  # They override engine settings.
+    # These three are set only where it waited, or loaded its model.
+    idle_s: float | None = None  # Since the last call to this model.
+    rivals: int = 0  # Other models that were loaded in that time.
+    options_before: Mapping[str, str] = field(default_factory=dict, hash=False)  # Load options that changed.
 
     @property
     def provider(self) -> str:
@@ -135,8 +196,6 @@ class Profile:
 
     functions: tuple[FunctionTime, ...] = ()
     waiting_s: float = 0  # Asleep, or blocked on something that no span covers.
-    gil_s: float = 0
-    gc_s: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +204,6 @@ class Blocked:
 
     share: float  # Of the span's own time.
     function: Function | None = None
-    gil_kept_by: GilKeeper | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +229,7 @@ class Span:
     retrieves: bool = False  # A framework's retriever.
     profile: Profile | None = None
     blocked: Blocked | None = None
+    sent_span_id: str | None = None  # Of an HTTP call: the `parent_span_id` of the request that served it.
 
     @property
     def duration_s(self) -> float:
@@ -194,10 +253,12 @@ class Timeline:
     first_useful_ns: int | None = None
     reject_reason: str | None = None
     dropped_spans: int = 0
-    ahead_ns: Mapping[Phase, int] = field(default_factory=dict)  # Work of those it waited behind.
+    ahead_ns: Mapping[Phase, int] = field(default_factory=dict)  # Of the requests ahead in its queue.
     session: str | None = None
     connection: str | None = None  # Shared by the turns of one WebSocket.
     remote: bool = False  # Seen by the proxy, which knows nothing of the client but its calls.
+    parent_span_id: str | None = None  # The caller's span, in another service.
+    has_traced_caller: bool = False  # A request that meshtrace judges waits for this one.
 
     @property
     def root(self) -> Span:

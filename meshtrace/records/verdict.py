@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 from meshtrace.records.conditions import ModelRuns
+from meshtrace.records.events import Trace
+from meshtrace.records.model import SettingChange
 from meshtrace.records.timeline import Phase, Timeline
 
-Domain = Literal["hbm", "pcie", "dram", "network", "none", "unknown"]
+Domain = Literal["hbm", "pcie", "nvlink", "dram", "network", "none", "unknown"]
 # Of an action's figures. "measured": time that was seen, and would go. "baseline": from earlier calls.
 Basis = Literal["measured", "baseline", "modelled", "none"]
+# What an action costs the user, the cheapest first: a restart or an option, a change in the app,
+# quality or scope, and money.
+ActionKind = Literal["setting", "code", "tradeoff", "hardware"]
 Provenance = Literal["measured", "derived", "spec"]
 
 
@@ -44,6 +49,17 @@ class Action:
     low_s: float | None = None
     high_s: float | None = None
     basis: Basis = "none"
+    kind: ActionKind | None = None  # None where it asks for no change.
+    setting: SettingChange | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delay:
+    """Seconds that a request lost to one agent's calls at an engine."""
+
+    agent: str
+    endpoint: str
+    seconds: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +75,8 @@ class Diagnosis:
     warnings: tuple[str, ...] = ()
     breakdown: tuple[Part, ...] = ()  # The largest first. They sum to the request's wall time.
     actions: tuple[Action, ...] = ()  # The best first. `levers` has their texts.
-    subject: str = ""  # The tool, service, function or model that the cause is about.
+    subject: str = ""  # The tool, service, function, model or agent that the cause is about.
+    delays: tuple[Delay, ...] = ()  # The largest first.
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,28 +100,19 @@ class Assessment:
     runs: ModelRuns = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
-class SpanIdentity:
-    """A span's place in its trace, and what the app added to it through OpenTelemetry's API."""
+class SpanIdentity(NamedTuple):
+    """A span's place in its trace."""
 
     span_id: int
     parent_id: int | None
-    attributes: Mapping[str, Any] | None = None
-    events: tuple[tuple[str, Mapping[str, Any] | None, int], ...] = ()
     borrowed: bool = False  # Another instrumentation exports this span itself.
     echo: bool = False  # Another one describes the same event, so this goes out without GenAI attributes.
-    metered: bool = False  # Another one records the conventions' metrics for it.
 
 
-@dataclass(frozen=True, slots=True)
-class FinishedRequest:
-    """What each subscriber gets for each request."""
+class FinishedRequest(NamedTuple):
+    """What each output gets for each request."""
 
-    assessment: Assessment
-    trace_id: int
-    sampled: bool
-    identities: tuple[SpanIdentity, ...]  # One for each span of the timeline.
-    trace_state: Any = None
-    remote_parent: bool = False
-    local_engine: bool = True  # Its hardware figures are this host's.
-    stage_spans: bool = True  # False where the worker is shedding its work.
+    timeline: Timeline
+    assessment: Assessment | None  # None where it was counted, but not explained.
+    trace: Trace
+    identities: tuple[SpanIdentity, ...] = ()  # One for each span of the timeline, if its trace is sampled.

@@ -17,7 +17,8 @@ from meshtrace.records.journal import Entry, Line
 from meshtrace.records.timeline import PHASES
 from meshtrace.records.verdict import Assessment, Evidence, Usage
 from meshtrace.report import wording
-from meshtrace.report.requests import Requests
+from meshtrace.report.requests import ACCEPTED, Requests
+from meshtrace.report.unexplained import UNREPRESENTED
 
 _COLUMNS = 48
 _MOST_ROWS = 40
@@ -27,7 +28,7 @@ Chart = dict[str, Any]
 
 
 def over_time(requests: Requests) -> Chart | None:
-    """The mean request in each stretch of time, by phase."""
+    """The mean request in each interval of time, by phase."""
     if not requests.has_phases or len(requests) < 2:
         return None
     known = [at for at in (min(requests.started_at), max(requests.started_at)) if not math.isnan(at)]
@@ -38,20 +39,22 @@ def over_time(requests: Requests) -> Chart | None:
         places = bytes(min(int((at - first) / span_s * count), count - 1) for at in requests.started_at)
         labels = [_clock(first + span_s * column / count, span_s) for column in range(count)]
     else:  # So few that each gets a column, or with no clock to go by.
-        order = (
-            sorted(range(len(requests)), key=requests.started_at.__getitem__)
-            if timed
-            else range(len(requests))
-        )
+        order = list(range(len(requests)))
+        if timed:
+            order.sort(key=requests.started_at.__getitem__)
         ranks = bytearray(len(requests))
         for rank, index in enumerate(order):
             ranks[index] = rank * count // len(requests)
-        places, labels = (
-            bytes(ranks),
-            [f"request {column * len(requests) // count + 1:,}" for column in range(count)],
-        )
-
-    sizes = Counter(places)
+        places = bytes(ranks)
+        firsts = [-(-column * len(requests) // count) for column in range(count)]
+        labels = [
+            _clock(requests.started_at[order[rank]], known[1] - known[0])
+            if timed
+            else f"request {rank + 1:,}"
+            for rank in firsts
+        ]
+    states = requests.unexplained.states
+    sizes = Counter(place for place, state in zip(places, states, strict=True) if state != UNREPRESENTED)
     columns: list[Chart] = [
         {"label": label, "count": sizes[at], "parts": []} for at, label in enumerate(labels)
     ]
@@ -73,7 +76,7 @@ def distribution(requests: Requests, latency: dict[str, Any]) -> Chart:
     count = max(min(_COLUMNS, len(requests)), 12)
     edges = [low_s * (high_s / low_s) ** (step / count) for step in range(count + 1)]
     counts = Counter(
-        (max(bisect_right(edges, duration_s) - 1, 0), outcome == 0)
+        (max(bisect_right(edges, duration_s) - 1, 0), outcome == ACCEPTED)
         for duration_s, outcome in zip(requests.durations_s, requests.outcomes, strict=True)
     )
     columns = [
@@ -107,9 +110,10 @@ def distribution(requests: Requests, latency: dict[str, Any]) -> Chart:
 
 def examples(requests: Requests, agent: dict[str, Any]) -> Iterator[tuple[str, Entry]]:
     """Requests worth drawing, each with the reason."""
-    if requests.slowest is None:
+    sample = [line for line in requests.sample() if not line.header.unexplained]
+    if requests.slowest is None or not sample:
         return
-    sample, latency = list(requests.sample()), agent["latency_s"]["all_attempts"]
+    latency = agent["latency_s"]["all_attempts"]
 
     def nearest(lines: list[Line], name: str) -> Line:
         return min(lines, key=lambda line: abs(line.header.duration_s - latency[name]))
@@ -121,8 +125,10 @@ def examples(requests: Requests, agent: dict[str, Any]) -> Iterator[tuple[str, E
         if (found := line.header.diagnosis)
         and (found.phase, found.cause) == (typical["phase"], typical["cause"])
     ]
-    picks = [("A typical request", nearest(alike or sample, "p50"))]
-    if (slow := nearest(sample, "p95")).header != requests.slowest.header:
+    title = "A typical request" if agent["typical"] else "An explained request"
+    picks = [(title, nearest(alike or sample, "p50"))]
+    slow = nearest(sample, "p95")
+    if slow.header != requests.slowest.header and slow.header.duration_s >= latency["p95"] / 2:
         picks.append(("At about p95", slow))
     picks.append(("The slowest", requests.slowest))
     if failed := [line for line in sample if line.header.outcome != "accepted"]:
@@ -173,7 +179,7 @@ def waterfall(assessment: Assessment) -> Chart:
 
 def _clock(at: float, span_s: float) -> str:
     form = "%H:%M:%S" if span_s < 3600 else "%H:%M" if span_s < 86400 else "%b %d %H:%M"
-    return datetime.fromtimestamp(at, timezone.utc).strftime(form)
+    return datetime.fromtimestamp(at, timezone.utc).strftime(f"{form} UTC")
 
 
 def _round_up(value: float) -> float:

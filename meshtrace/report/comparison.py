@@ -9,30 +9,34 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import compress
-from operator import methodcaller
 from statistics import NormalDist
-from typing import Any
 
 from meshtrace.errors import InputError
+from meshtrace.json_fields import Json
 from meshtrace.records.timeline import PHASES
 from meshtrace.report.percentiles import fewest_for, nearest_rank
-from meshtrace.report.requests import Agents, Requests
+from meshtrace.report.requests import ACCEPTED, Agents, Requests
+from meshtrace.report.unexplained import UNREPRESENTED
 
 SCHEMA = 1
 _FALSE_ALARMS = 0.05
 _LEAST_MOVE = 0.005  # Of a request's time. With enough requests, any small change is significant.
+_MOST_WITHOUT_A_CAUSE = 0.1  # Of a side's time. With more, the rest would say little of the whole.
 
-Row = dict[str, Any]
+Row = Json
 Interval = tuple[float, float, float]  # An estimate, and its lower and upper bound.
 
 
-def compare(before: Agents, after: Agents, max_regression: float | None = None) -> dict[str, Any]:
+def compare(before: Agents, after: Agents, max_regression: float | None = None) -> Json:
     pairs = [(before[name], after[name]) for name in before if name in after]
     if not pairs and len(before) == len(after) == 1:
         pairs = [(*before.values(), *after.values())]  # type: ignore[list-item]
     if not pairs:
         raise InputError(f"no agent is on both sides. A has {', '.join(before)}. B has {', '.join(after)}")
-    rows = sum(5 + len(_phases(*pair)) + len(_causes(*pair)) + len(pair[0].objectives()) for pair in pairs)
+    rows = sum(
+        5 + len(_phases(*pair)) + len(_causes(*pair)) + len(pair[0].objectives()) + len(_cache_kinds(*pair))
+        for pair in pairs
+    )
     z = NormalDist().inv_cdf(1 - _FALSE_ALARMS / 2 / rows)
     agents = [_agent(*pair, z, max_regression) for pair in pairs]
     if max_regression is not None and all(agent["verdict"] == "too few requests" for agent in agents):
@@ -43,20 +47,15 @@ def compare(before: Agents, after: Agents, max_regression: float | None = None) 
         "agents": agents,
         "on_one_side_only": sorted((before.keys() | after.keys()) - paired),
         "max_regression": max_regression,
-        "fail_over": max_regression,  # Its earlier name.
         "failed": any(agent["failures"] for agent in agents),
     }
 
 
-def _agent(before: Requests, after: Requests, z: float, max_regression: float | None) -> dict[str, Any]:
-    masks = [bytes(code == 0 for code in side.outcomes) for side in (before, after)]
-
-    def accepted(column: Callable[[Requests], Sequence[float]]) -> list[list[float]]:
-        return [list(compress(column(side), mask)) for side, mask in zip((before, after), masks, strict=True)]
-
-    rates = (_rate(side.outcomes.count(0), side.attempts, z) for side in (before, after))
+def _agent(before: Requests, after: Requests, z: float, max_regression: float | None) -> Json:
+    sides = before, after
+    rates = (_rate(side.outcomes.count(ACCEPTED), side.attempts, z) for side in (before, after))
     acceptance = _row("acceptance", *rates)
-    durations = [sorted(side) for side in accepted(lambda side: side.durations_s)]
+    durations = [sorted(side.accepted_durations_s()) for side in sides]
     latency, phases, causes = [], [], []
     if min(map(len, durations)) >= 2:
         latency.append(_means("mean, accepted", durations[0], durations[1], z))
@@ -65,12 +64,8 @@ def _agent(before: Requests, after: Requests, z: float, max_regression: float | 
                 latency.append(
                     _row(f"p{percent}, accepted", *(_percentile(side, percent, z) for side in durations))
                 )
-        for phase in _phases(before, after):
-            first, second = accepted(methodcaller("phase_column", phase))
-            phases.append(_means(phase, first, second, z))
-        for cause in _causes(before, after):
-            first, second = accepted(methodcaller("cause_column", cause))
-            causes.append(_means(cause, first, second, z))
+        phases = _explained_means(sides, _phases(*sides), Requests.phase_column, z)
+        causes = _explained_means(sides, _causes(*sides), Requests.cause_column, z)
     of_accepted = list(latency)
     if min(len(before), len(after)) >= 2:
         latency.append(_means("mean, all attempts", before.durations_s, after.durations_s, z))
@@ -89,11 +84,10 @@ def _agent(before: Requests, after: Requests, z: float, max_regression: float | 
     missed = [row["objective"] for row in objectives if row["moved"] and row["change"] < 0]
     if acceptance["fell"] or slower or missed:
         verdict = "worse"
+    elif faster or accepts_more:
+        verdict = "better"
     else:
-        verdict = (
-            "better" if faster or accepts_more else "no clear change" if of_accepted else "too few requests"
-        )
-
+        verdict = "no clear change" if of_accepted else "too few requests"
     failures = []
     if max_regression is not None:
         failures += ["the acceptance rate fell"] if acceptance["fell"] else []
@@ -106,6 +100,7 @@ def _agent(before: Requests, after: Requests, z: float, max_regression: float | 
     return {
         "name": before.name,
         "attempts": [before.attempts, after.attempts],
+        "unexplained": [len(before.unexplained), len(after.unexplained)],
         "verdict": verdict,
         "failures": failures,
         "acceptance": acceptance,
@@ -113,7 +108,15 @@ def _agent(before: Requests, after: Requests, z: float, max_regression: float | 
         "latency_s": latency,
         "phases_s": sorted(phases, key=_largest_move_first),
         "causes_s": sorted(causes, key=_largest_move_first),
+        "cache_tokens": [
+            _means(kind, before.cache.tokens[kind], after.cache.tokens[kind], z)
+            for kind in _cache_kinds(*sides)
+        ],
     }
+
+
+def _cache_kinds(*sides: Requests) -> list[str]:
+    return list(sides[0].cache.tokens) if min(len(side.cache) for side in sides) >= 2 else []
 
 
 def _objectives(before: Requests, after: Requests, z: float) -> list[Row]:
@@ -134,9 +137,34 @@ def _phases(*sides: Requests) -> list[str]:
 
 
 def _causes(*sides: Requests) -> list[str]:
-    if any(side.with_breakdown < len(side) for side in sides):
+    if any(side.with_breakdown + len(side.unexplained) < len(side) for side in sides):
         return []
     return sorted({cause for side in sides for _, _, cause in side.parts})
+
+
+def _explained_means(
+    sides: Sequence[Requests], names: list[str], column: Callable[[Requests, str], Sequence[float]], z: float
+) -> list[Row]:
+    """Of accepted requests. An explanation that stands for several requests is still one observation."""
+    sizes = [side.unexplained.effective_accepted for side in sides]
+    if min(sizes) < 2 or any(
+        side.unexplained.unrepresented_s > _MOST_WITHOUT_A_CAUSE * sum(side.durations_s) for side in sides
+    ):
+        return []
+    masks = [
+        bytes(
+            code == ACCEPTED and state != UNREPRESENTED
+            for code, state in zip(side.outcomes, side.unexplained.states, strict=True)
+        )
+        for side in sides
+    ]
+    rows = []
+    for name in names:
+        first, second = (
+            list(compress(column(side, name), mask)) for side, mask in zip(sides, masks, strict=True)
+        )
+        rows.append(_means(name, first, second, z, sizes))
+    return rows
 
 
 def _largest_move_first(row: Row) -> tuple[bool, float]:
@@ -178,14 +206,17 @@ def _percentile(ordered: Sequence[float], percent: int, z: float) -> Interval:
     )
 
 
-def _means(name: str, before: Sequence[float], after: Sequence[float], z: float) -> Row:
-    """Welch's interval."""
+def _means(
+    name: str, before: Sequence[float], after: Sequence[float], z: float, sizes: Sequence[float] = ()
+) -> Row:
+    """Welch's interval. `sizes` are the numbers of independent observations, if not all of them are."""
+    sizes = sizes or (len(before), len(after))
     means = [math.fsum(side) / len(side) for side in (before, after)]
     errors = [
-        math.fsum((value - mean) ** 2 for value in side) / (len(side) - 1) / len(side)
-        for side, mean in zip((before, after), means, strict=True)
+        math.fsum((value - mean) ** 2 for value in side) / len(side) / (size - 1)
+        for side, mean, size in zip((before, after), means, sizes, strict=True)
     ]
-    spread = errors[0] ** 2 / (len(before) - 1) + errors[1] ** 2 / (len(after) - 1)
+    spread = errors[0] ** 2 / (sizes[0] - 1) + errors[1] ** 2 / (sizes[1] - 1)
     t = _student(z, sum(errors) ** 2 / spread) if spread else z
     first, second = (
         (mean, mean - t * math.sqrt(error), mean + t * math.sqrt(error))

@@ -7,15 +7,16 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
+from meshtrace.json_fields import Json
 from meshtrace.records.journal import Header, Tokens
 from meshtrace.report.percentiles import nearest_rank
+from meshtrace.report.selection import conversation_of
 
 _SINGLE_TURNS = 4  # Later turns are grouped by doublings.
 
 
-class Conversations:
+class TokensAndTurns:
     def __init__(self) -> None:
         self._totals: Counter[str] = Counter()
         # One entry for each request that is part of a conversation.
@@ -29,7 +30,7 @@ class Conversations:
             totals["requests"] += 1
             for name in ("calls", "counted_calls", "input", "cached", "output"):
                 totals[name] += getattr(tokens, name)
-        if conversation := request.session or request.connection:
+        if conversation := conversation_of(request):
             self._indexes.append(index)
             self._ids.append(hash((request.service, conversation)))
             self._prompt_tokens.append(tokens.longest_prompt or math.nan)
@@ -37,7 +38,7 @@ class Conversations:
     def tokens(self) -> dict[str, int] | None:
         return dict(self._totals) or None
 
-    def turns(self, started_at: Sequence[float], durations_s: Sequence[float]) -> list[dict[str, Any]]:
+    def turns(self, started_at: Sequence[float], durations_s: Sequence[float]) -> list[Json]:
         """A turn is counted from the first of its conversation's requests that was read."""
         order = sorted(range(len(self._ids)), key=lambda at: started_at[self._indexes[at]])
         order.sort(key=self._ids.__getitem__)

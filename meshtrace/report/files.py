@@ -27,6 +27,7 @@ _AFTER_A_SCALAR = {False: re.compile(r"[ \t]*[\r\n]"), True: re.compile(r"\s*[,\
 @dataclass
 class Skipped:
     count: int = 0
+    unknown_outcomes: int = 0  # Those of them that may have been failures.
     listed: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, file: str, line: int, reason: str) -> None:

@@ -10,7 +10,8 @@ from markupsafe import Markup
 
 from meshtrace import units
 from meshtrace.export.console import printable
-from meshtrace.report import charts, percentiles, wording
+from meshtrace.json_fields import Json
+from meshtrace.report import charts, wording
 from meshtrace.report.requests import Agents
 from meshtrace.version import __version__
 
@@ -31,17 +32,12 @@ def render(template: str, **values: Any) -> str:
         "rate": units.rate,
         "size": units.size,
         "number": units.number,
-    }
-    pages.filters |= {
         "percent": wording.percent,
+        "thousands": "{:,}".format,
         "code": _with_code,
         "width": lambda share: f"{100 * share:.3f}%",
     }
-    pages.globals |= {
-        "wording": wording,
-        "fewest_for": percentiles.fewest_for,
-    }
-    return pages.get_template(template).render(version=__version__, **values)
+    return pages.get_template(template).render(version=__version__, wording=wording, **values)
 
 
 def _with_code(text: str) -> Markup:
@@ -53,7 +49,7 @@ def _with_code(text: str) -> Markup:
     )
 
 
-def report_page(report: dict[str, Any], agents: Agents) -> str:
+def report_page(report: Json, agents: Agents) -> str:
     sections = []
     for agent in report["agents"][:_MOST_AGENTS]:
         requests = agents[agent["name"]]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+
+from meshtrace.json_fields import Json
 
 PERCENTS = (50, 95, 99)
 FIGURES = ("mean", "max", *(f"p{percent}" for percent in PERCENTS))  # The times that `spread` gives.
@@ -18,11 +19,11 @@ def fewest_for(percent: int) -> int:
     return -(-100 // (100 - percent))
 
 
-def spread(values: Iterable[float]) -> dict[str, Any] | None:
+def spread(values: Iterable[float]) -> Json | None:
     ordered = sorted(values)
     if not ordered:
         return None
-    figures: dict[str, Any] = {"n": len(ordered), "mean": sum(ordered) / len(ordered), "max": ordered[-1]}
+    figures: Json = {"n": len(ordered), "mean": sum(ordered) / len(ordered), "max": ordered[-1]}
     figures |= {f"p{percent}": nearest_rank(ordered, percent) for percent in PERCENTS}
     if thin := [percent for percent in PERCENTS if len(ordered) < fewest_for(percent)]:
         needs = " and ".join(f"p{percent} needs {fewest_for(percent)}" for percent in thin)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import time
 from dataclasses import dataclass
 
-from meshtrace import units
 from meshtrace.records.journal import Header, unix_time
 
 
@@ -17,6 +15,7 @@ class Selection:
     agent: str | None = None
     bundle: str | None = None
     trace_id: str | None = None  # Or its start.
+    session: str | None = None
 
     def admits(self, request: Header) -> bool:
         if self.since is not None or self.until is not None:
@@ -26,15 +25,10 @@ class Selection:
         return (
             self.agent in (None, request.name)
             and self.bundle in (None, request.bundle)
+            and self.session in (None, conversation_of(request))
             and (request.trace_id or "").startswith(self.trace_id or "")
         )
 
 
-def moment(text: str) -> float:
-    """A time as a person gives it: a date and time, or how long ago."""
-    if not math.isnan(at := unix_time(text)):
-        return at
-    try:
-        return time.time() - units.parse_seconds(text.removesuffix("ago"))
-    except units.QuantityError:
-        raise units.QuantityError(f"{text!r} is not a time, such as 2026-12-25T07:00 (UTC) or 2h") from None
+def conversation_of(request: Header) -> str | None:
+    return request.session or request.connection

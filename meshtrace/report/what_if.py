@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from meshtrace.diagnosis.account import Account
 from meshtrace.diagnosis.actions import proposals
 from meshtrace.diagnosis.what_if import Change, Prediction, predict
 from meshtrace.errors import InputError
+from meshtrace.json_fields import Json
 from meshtrace.performance.estimate import Estimate
 from meshtrace.records.codec import DecodeError
 from meshtrace.records.journal import Line
@@ -20,6 +20,7 @@ from meshtrace.report.requests import Agents, Requests
 
 _MOST_LISTED_TOOLS = 100
 _UNREADABLE = "Requests whose spans are missing or damaged were left as they were."
+_UNEXPLAINED = "Requests with no explanation, and no explained request like them, were left as they were."
 
 
 class WhatIf:
@@ -50,7 +51,7 @@ class WhatIf:
         else:
             self._change.actions = {phrases.action_named(one, texts) for one in self._action_phrases}
 
-    def result(self, requests: Requests) -> dict[str, Any]:
+    def result(self, requests: Requests) -> Json:
         before_s, after_s, left_out = [], [], dict.fromkeys(_left_out(self._change))
         for line in requests.sample():
             prediction = self._predict(line)
@@ -62,10 +63,10 @@ class WhatIf:
         changed = sum(abs(new.expected - old) > 1e-5 for old, new in zip(before_s, after_s, strict=True))
         of_sample, of_all = spread(before_s), spread(requests.durations_s)
 
-        def scaled(bound: str) -> dict[str, Any] | None:
+        def scaled(bound: str) -> Json | None:
             """By the ratio that the sample shows, so that its own chance error is not taken for a gain."""
             found = spread(getattr(one, bound) for one in after_s)
-            if found and of_sample and of_all and len(before_s) < len(requests):
+            if found and of_sample and of_all and (len(before_s) < len(requests) or requests.unexplained):
                 found |= {key: found[key] * of_all[key] / of_sample[key] for key in FIGURES if of_sample[key]}
             return found
 
@@ -83,7 +84,8 @@ class WhatIf:
         try:
             return predict(line.entry().assessment, self._change)
         except (DecodeError, ArithmeticError):  # The second comes of impossible figures.
-            return Prediction(Estimate(*[line.header.duration_s] * 3), (_UNREADABLE,))
+            caveat = _UNEXPLAINED if line.header.unexplained else _UNREADABLE
+            return Prediction(Estimate(*[line.header.duration_s] * 3), (caveat,))
 
 
 def _actions(agents: Agents) -> Iterator[tuple[str, str]]:
@@ -94,7 +96,7 @@ def _actions(agents: Agents) -> Iterator[tuple[str, str]]:
             with contextlib.suppress(DecodeError, ArithmeticError):
                 stored = line.entry().assessment
                 account = Account(stored.timeline, stored.runs, stored.critical_ns)
-                yield from ((name, one.text) for name, one in proposals(account, account.entries).items())
+                yield from ((name, one.text) for name, one in proposals(account).items())
 
 
 def _left_out(change: Change) -> Iterator[str]:

@@ -27,12 +27,8 @@ def write(folder: Path, files: Mapping[str, bytes], *, overwrite: bool) -> Resul
     for name, data in files.items():
         path = folder / name
         present = path.read_bytes() if path.exists() else None
-        if (
-            present is not None
-            and present != data
-            and not overwrite
-            and _digest(present) != digests.get(name)
-        ):
+        is_edited = present is not None and present != data and _digest(present) != digests.get(name)
+        if is_edited and not overwrite:
             result.kept.append(name)
             continue
         if present != data:

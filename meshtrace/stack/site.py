@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
+from meshtrace.settings import PROXY_METRICS, PROXY_PORT
 from meshtrace.stack import wheel
 from meshtrace.version import __version__
 
@@ -16,6 +17,7 @@ _SOURCES = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2]  # Or 
 _FOLDERS = {
     "collector": "",
     "collector/kubernetes": "kubernetes/",
+    "collector/kubernetes/sidecar": "kubernetes/sidecar/",
     "collector/pages": "pages/",
     "dashboards/json": "dashboards/json/",
     **{
@@ -41,6 +43,7 @@ class Site:
     image: str = f"meshtrace:{__version__}"
     labels: Mapping[str, str] = field(default_factory=lambda: {"release": "kube-prometheus-stack"})
     targets: Sequence[str] = ()
+    token_file: str | None = None
     without_pages: bool = False  # No Grafana, and only Jaeger's API.
 
 
@@ -66,29 +69,33 @@ def _shipped(source: str) -> Iterator[Path]:
 
 def _replacements(site: Site) -> Iterator[tuple[str, str]]:
     """Each default becomes a mark first, so that one site's address is never taken for another default."""
-    pairs = list(_pairs(site, Site()))
+    pairs = list(_pairs(site))
     yield from ((default, f"\0{number}\0") for number, (default, _) in enumerate(pairs))
     yield from ((f"\0{number}\0", own) for number, (_, own) in enumerate(pairs))
 
 
-def _pairs(site: Site, default: Site) -> Iterator[tuple[str, str]]:
+def _pairs(site: Site) -> Iterator[tuple[str, str]]:
     yield "Written by `make generate`. Change dashboards/generate instead.", "Written by `meshtrace stack`."
     yield "../dashboards/", "./dashboards/"
     yield (
-        f"{default.prometheus_url}/user/runbook.html",
+        f"{Site.prometheus_url}/user/runbook.html",
         site.runbook_url or f"{site.prometheus_url}/user/runbook.html",
     )
     if site.without_pages:
         graph = f"{site.prometheus_url}/graph?g0.tab=0&g0.expr={_CAUSES.replace('SERVICE', _SERVICE)}"
-        yield f"{default.grafana_url}/d/meshtrace-slow?var-service={_SERVICE}", graph
-        yield f"{default.jaeger_url}/search?", f"{site.jaeger_url}/api/traces?"
-    yield default.grafana_url, site.grafana_url
-    yield default.jaeger_url, site.jaeger_url
-    yield default.datasource_uid, site.datasource_uid
+        yield f"{Site.grafana_url}/d/meshtrace-slow?var-service={_SERVICE}", graph
+        yield f"{Site.jaeger_url}/search?", f"{site.jaeger_url}/api/traces?"
+    yield Site.grafana_url, site.grafana_url
+    yield Site.jaeger_url, site.jaeger_url
+    yield Site.datasource_uid, site.datasource_uid
     yield "image: meshtrace:latest", f"image: {site.image}"
     yield "  labels:\n    release: kube-prometheus-stack\n", f"  labels: {json.dumps(site.labels)}\n"
     if site.targets:
-        yield '"advisor:9464"]}]\n[]', f'"advisor:9464"]}}]\n[{{targets: {json.dumps(site.targets)}}}]'
+        yield '"advisor:9464"]}]\n[]', '"advisor:9464"]}]' + "".join(map(_target, site.targets))
+    if site.token_file:
+        path, mount = json.dumps(site.token_file), json.dumps(f"{site.token_file}:{site.token_file}:ro")
+        yield "# authorization: {credentials_file: FILE}", f"authorization: {{credentials_file: {path}}}"
+        yield "prometheus:/prometheus]", f"prometheus:/prometheus, {mount}]"
     if site.webhook_url:
         yield (
             '# webhook_configs: [{url: "http://HOST/alerts"}]',
@@ -98,3 +105,9 @@ def _pairs(site: Site, default: Site) -> Iterator[tuple[str, str]]:
         yield "${env:MESHTRACE_PROMETHEUS:-http://127.0.0.1:9090}/api/v1/write", site.remote_write_url
     if site.trace_store:
         yield "${env:MESHTRACE_TRACE_STORE:-127.0.0.1:14317}", json.dumps(site.trace_store)
+
+
+def _target(text: str) -> str:
+    address, _, path = text.partition("/")
+    path = f"/{path}" if path else PROXY_METRICS if address.endswith(f":{PROXY_PORT}") else "/metrics"
+    return "\n- " + json.dumps({"targets": [address], "labels": {"__metrics_path__": path}})

@@ -78,7 +78,7 @@ def test_a_rough_decode_gives_no_speed():
 
 def test_a_stored_baseline_splits_the_first_call():
     baseline = Baseline(Usual(0.02, 0, 0.05, 100, 900, 20), Usual(1 / 400, 0, 0.05, 100, 900, 20))
-    found = ask(Client(ENGINES["llama.cpp"]), False, (400, 61), baseline=lambda _: baseline)
+    found = ask(Client(ENGINES["llama.cpp"]), False, (400, 61), baseline=lambda: baseline)
     assert stages(found) == near(prefill=1, decode=1.2)
 
 

@@ -4,13 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshtrace.calls.analysis import read_reply
-from meshtrace.calls.history import ModelHistory
+from meshtrace.calls.facts import read_reply
 from meshtrace.discovery.engine_load import parse_load
 from meshtrace.protocols import routes
 from meshtrace.protocols.frames import Frames
-from meshtrace.protocols.request_body import read_request_body
 from meshtrace.records.hardware import EngineLoad
+from meshtrace.records.wire import split_route
 from tests.support.canned_engine import REPLIES, Answer
 from tests.support.exchanges import events
 
@@ -40,11 +39,11 @@ WITHOUT_USAGE = {
 
 
 def follow(path, body, cuts=()):
-    frames = Frames(routes.match(path)[0], Answer(body).content_type)
+    frames = Frames(routes.ROUTES[split_route(path)[1]], Answer(body).content_type)
     edges = [0, *sorted(cuts), len(body)]
     for at, (start, end) in enumerate(zip(edges, edges[1:], strict=False)):  # noqa: RUF007
         frames.feed(body[start:end], at + 1)
-    return *read_reply(routes.match(path)[0], frames), frames
+    return *read_reply(routes.ROUTES[split_route(path)[1]], frames)[:2], frames
 
 
 def read(path, body, cuts=()):
@@ -149,48 +148,6 @@ vllm:num_preemptions_total{engine="0"} 6.0
 """
     assert parse_load(page) == EngineLoad(7, 2, 0.9, 6)
     assert parse_load("<html>") is None
-
-
-def test_a_changed_start_is_told_from_a_changed_end():
-    manual = "".join(f"Rule {number} applies to savings of every kind. " for number in range(40))
-
-    def reuse(*prompts):
-        known, route = ModelHistory(), routes.match("/api/generate")[0]
-        bodies = (json.dumps({"model": "m", "prompt": prompt}).encode() for prompt in prompts)
-        found = [known.compare_prompt(read_request_body(route, body).pieces) for body in bodies][-1]
-        return round(found.repeated_share, 1), round(found.prefix_share, 1)
-
-    assert reuse(f"At 1. {manual}", f"At 2. {manual}") == (1, 0)
-    assert reuse(f"{manual} At 1.", f"{manual} At 2.") == (1, 1)
-    assert reuse(manual, manual.replace("Rule", "Law")) == (0, 0)
-
-
-RULES = "".join(f"Rule {number} applies to savings of every kind. " for number in range(40))
-TOOLS = [
-    {"name": f"tool_{number}", "description": RULES.replace("Rule", f"Use {number}")} for number in range(3)
-]
-QUESTION = {"role": "user", "content": "How much?"}
-
-
-def tool_result(text):
-    return {"role": "user", "content": [{"type": "tool_result", "content": [{"type": "text", "text": text}]}]}
-
-
-@pytest.mark.parametrize(
-    "ask",
-    [
-        lambda time: {"system": [{"type": "text", "text": f"{time} {RULES}"}], "messages": [QUESTION]},
-        lambda time: {"tools": TOOLS, "messages": [{"role": "system", "content": time}, QUESTION]},
-        lambda time: {"messages": [{"role": "user", "content": time}, tool_result(RULES)]},
-    ],
-    ids=["system blocks", "tools", "a tool's result"],
-)
-def test_a_shifted_prefix_is_found_in_every_part_of_a_prompt(ask):
-    known, route = ModelHistory(), routes.match("/v1/messages")[0]
-    for time in ("It is 1 o'clock.", "It is 2 o'clock."):
-        body = read_request_body(route, json.dumps({"model": "m", **ask(time)}).encode())
-        reuse = known.compare_prompt(body.pieces)
-    assert reuse.repeated_share > 0.9 and reuse.prefix_share == 0
 
 
 @pytest.mark.parametrize("name", ["ollama-chat", "llama-v1-chat"])

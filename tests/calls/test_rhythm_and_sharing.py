@@ -26,6 +26,13 @@ def test_a_stall_is_kept_with_its_time():
     assert (found.usual_gap_s, found.long_gaps) == (0.02, ((200 * MS, 8200 * MS),))
 
 
+def test_a_stall_straight_after_the_first_token_is_kept_though_it_is_reported_alone():
+    tracker, ends_ns = RhythmTracker(), range(8020 * MS, 10_000 * MS, 20 * MS)
+    tracker.add([0], [8000 * MS])
+    tracker.add([end_ns - 20 * MS for end_ns in ends_ns], ends_ns)
+    assert tracker.rhythm(0, ends_ns[-1]).long_gaps == ((0, 8000 * MS),)
+
+
 def test_a_long_stream_keeps_its_longest_stalls_and_the_sum_of_the_rest():
     found = rhythm_of(([20] * 99 + [520]) * 1000)
     assert len(found.long_gaps) == 32 and found.more_long_gaps_s == pytest.approx(968 * 0.5)

@@ -2,6 +2,9 @@
 
 import pytest
 
+from meshtrace.engines import ENGINES
+from meshtrace.records.hardware import ProcessReading
+from meshtrace.units import to_ns
 from tests.support.exchanges import Client, stages, stream, whole
 
 TIMED = {"prompt_ms": 200, "predicted_ms": 1000, "predicted_n": 50}
@@ -61,3 +64,41 @@ def test_with_the_same_runner_as_before_it_is_a_queue():
 def test_ollama_0_40_counts_cached_tokens_among_the_evaluated():
     call = Client().call(ollama_0_40(cached=2900), 1.22, 0.22).call
     assert (call.split, call.input_tokens, call.cached_tokens) == ("engine", 3000, 2900)
+
+
+def samples(client, cores):
+    """One figure for each quarter of a second of the client's next call."""
+    return [
+        (to_ns(client.now_s + 2 + at / 4), ProcessReading((1,), cpu_s=sum(cores[:at]) / 4))
+        for at in range(len(cores) + 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cores", "wait_ticks", "phases"),
+    [
+        ([0, 0, 0, 2, 2], 3, ["transport"]),
+        ([0, 1, 2, 1, 0], 3, ["transport"]),  # Half of the delay is on the way back.
+        ([2, 2, 2, 2, 2], 3, ["engine_queue"]),
+        ([0.1, 0.1, 0.1, 0.1, 0.1], 3, ["engine_queue"]),  # Held to a quota.
+        ([0, 2, 2, 2, 2, 2, 2, 2], 6, ["transport", "engine_queue"]),
+        ([1, 2, 2], 1, ["model_unsplit"]),  # Too short for any tick to tell.
+    ],
+)
+def test_a_wait_is_a_queue_only_while_the_engine_works(cores, wait_ticks, phases):
+    client, reply = Client(), whole(40, 20, timings={"prompt_ms": 100, "predicted_ms": 400})
+    found = client.call(reply, len(cores) / 4, process=samples(client, cores))
+    assert list(stages(found)) == [*phases, "prefill", "decode"]
+    assert [(wait.end_ns - wait.start_ns) / 250e6 for wait in found.call.waits] == [wait_ticks]
+
+
+@pytest.mark.parametrize(
+    ("cores", "outside_s"),
+    [([0, 0, 0, 2, 2], 0.75), ([0] * 5, None)],
+    ids=["late", "another process served it"],
+)
+def test_with_no_timings_the_time_before_the_engine_began_is_outside_it(cores, outside_s):
+    client = Client(ENGINES["vllm"])
+    assert (
+        stages(client.call(whole(40, 20), 1.25, process=samples(client, cores))).get("transport") == outside_s
+    )

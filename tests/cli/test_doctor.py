@@ -1,7 +1,6 @@
 import pytest
 
-from meshtrace.cli import calibrate, terminal
-from meshtrace.cli.demo import models
+from meshtrace.cli import calibrate
 from meshtrace.discovery import ports
 from meshtrace.hardware import calibration, ceilings
 from meshtrace.records.hardware import Ceilings
@@ -54,7 +53,7 @@ def test_an_endpoint_that_refuses_is_broken_and_its_password_is_not_shown(comman
         sink.status = 401
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://user:secret@127.0.0.1:{sink.port}")
         output = command("doctor", status=1)
-    assert "did not take an empty export" in output and "secret" not in output
+    assert "did not take an empty export" in output and "401" in output and "secret" not in output
 
 
 def test_calibrate_measures_and_keeps_a_gpu_s_earlier_figures(command, monkeypatch):
@@ -73,24 +72,3 @@ def test_calibrate_refuses_a_busy_machine(command, monkeypatch):
     monkeypatch.setattr(calibrate.psutil, "cpu_percent", lambda _: 90)
     assert "90% busy" in command("calibrate", status=2)
     assert not calibration.path().exists()
-
-
-def test_the_demo_finds_an_ollama_whose_process_it_cannot_see(engine, monkeypatch):
-    monkeypatch.setenv("OLLAMA_HOST", engine.url)
-    engine.pages |= {"/api/version": b'{"version": "1"}', "/v1/models": b'{"data": [{"id": "smol:latest"}]}'}
-    assert models.served(None, "smol", terminal.console())("Name three fruits.", 8)
-    assert len(engine.received) == 1
-
-
-def test_the_demo_names_an_engine_that_is_not_there(command, engine):
-    assert "no engine with a model answers" in command("demo", "--engine", engine.url, status=2)
-    assert "--engine must be a URL" in command("demo", "--engine", "olama", status=2)
-
-
-def test_the_demo_s_check_asks_for_torch_only_where_no_engine_has_a_model(command, engine, monkeypatch):
-    monkeypatch.setenv("OLLAMA_HOST", engine.url)
-    monkeypatch.setattr(models, "has_torch", lambda: False)
-    command("demo", "--check", status=3)
-    engine.pages["/v1/models"] = b'{"data": [{"id": "smol"}]}'
-    assert "Using smol" in command("demo", "--check")
-    assert not engine.received

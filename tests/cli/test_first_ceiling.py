@@ -15,7 +15,8 @@ def idle(monkeypatch):
     monkeypatch.delenv("MESHTRACE_CALIBRATE")
     monkeypatch.setattr(first_ceiling.psutil, "cpu_percent", lambda _: 0)
     monkeypatch.setattr(ceilings, "cache_bytes", lambda: 2**20)
-    monkeypatch.setattr(ceilings, "_ROUGH_ROUNDS", 3)
+    monkeypatch.setattr(ceilings, "_SMALLEST_BUFFER_BYTES", 2**27)
+    monkeypatch.setattr(ceilings, "_ROUND_S", 0.01)
     monkeypatch.setattr(ceilings, "_ROUGH_BUDGET_S", 50)
     monkeypatch.setattr(ceilings, "_LEAST_RUNNING_SHARE", 0)
 
@@ -60,8 +61,8 @@ def test_a_full_one_replaces_it(command, monkeypatch):
     [
         (first_ceiling.psutil, "cpu_percent", lambda _: 50, "the machine is busy"),
         (ceilings, "_LEAST_RUNNING_SHARE", 2, "other work took the cores"),
-        (ceilings, "_ROUGH_BUDGET_S", 0, "more than a second"),
-        (ceilings, "_free_bytes", lambda: 10**8, "only 100 MB of RAM are free"),
+        (ceilings, "_ROUGH_BUDGET_S", 0, "too slow to fill"),
+        (ceilings, "free_bytes", lambda: 10**8, "only 100 MB of RAM are free"),
         (os, "access", lambda *_: False, "Set XDG_CACHE_HOME"),
     ],
 )
@@ -75,6 +76,18 @@ def test_time_that_a_hypervisor_withheld_does_not_lower_it(monkeypatch):
     rounds = [ceilings._Round(30e9 * share, share) for share in (0.3, 0.7, 0.5, 0.65, 0.8)]
     monkeypatch.setattr(ceilings, "_stream", lambda *_: rounds)
     assert ceilings.rough_dram_bytes_per_s(2) == pytest.approx(30e9)
+
+
+def test_it_streams_through_as_much_memory_as_a_full_one_so_that_the_cache_does_not_raise_it(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(ceilings, "_SMALLEST_BUFFER_BYTES", 2**30)
+    monkeypatch.setattr(ceilings, "free_bytes", lambda: 2**34)
+    monkeypatch.setattr(
+        ceilings, "_stream", lambda _, size, *__: sizes.append(size) or [ceilings._Round(1, 1)]
+    )
+    ceilings.rough_dram_bytes_per_s(2)
+    ceilings.dram_bytes_per_s(2)
+    assert sizes == [2**30, 2**30]
 
 
 def test_it_can_be_turned_off(take, monkeypatch):

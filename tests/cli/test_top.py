@@ -5,7 +5,9 @@ import pytest
 
 import meshtrace
 from meshtrace.cli.top.sources import JournalTail
+from tests.support.journals import write
 from tests.support.real_engines import free_port
+from tests.support.shared_engines import chat_beside_a_batch_job
 from tests.support.terminal import DOWN, Terminal
 from tests.support.traced import run_python
 
@@ -20,7 +22,7 @@ def ask(clock, name, tool="search"):
 def test_one_screen_at_80_by_24_follows_a_journal_through_its_rotation(traced, clock, env):
     ask(clock, "first")
     with Terminal("top", traced.path, **env) as top:
-        shown = top.shows("Bound by  tool: slow_tool", "Make search twice as fast", "q quits")
+        shown = top.shows("Bound by  tool: slow_tool", "q quits")
         assert all(word in shown for word in ("HBM", "PCIe", "DRAM", "Network", "Seconds by cause"))
         ask(clock, "before rotation", "rates")
         traced.path.rename(f"{traced.path}.1")
@@ -99,3 +101,12 @@ def test_without_a_terminal_it_prints_one_screen_and_a_wrong_source_is_named(
     assert "not a journal" in command("top", tmp_path / "notes", status=2)
     assert "neither" in command("top", engine.url, status=2)
     assert "refused" in command("top", f":{free_port()}", status=2)
+
+
+def test_the_objective_the_cache_and_the_engine_s_agents_fit_80_columns(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("LINES", "24")
+    shown = command("top", write(tmp_path / "j", chat_beside_a_batch_job(objective={"duration_s": 8.5})))
+    assert "Objective duration within 8.5 s: met by 10 of 20 (50%)" in shown
+    assert "Cache 10% hit, 80% miss, 10% new; digits or an id changed" in shown
+    assert "Engine 127.0.0.1:8000: batch 90% (cost others 60 s), chat 10%" in shown

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import fields, replace
+from typing import get_args
 
 import pytest
 
@@ -20,7 +21,9 @@ from meshtrace.records.conditions import (
     Usual,
 )
 from meshtrace.records.model import KvLayers, ModelFacts
-from meshtrace.records.timeline import ModelCall, PromptReuse, Rhythm, Sharing, Span, Timeline
+from meshtrace.records.prompts import PromptReuse
+from meshtrace.records.timeline import ModelCall, Rhythm, Sharing, Span, Timeline
+from meshtrace.records.verdict import ActionKind
 from tests.support.scenes import S, seconds
 
 PHASES = ("model_load", "engine_queue", "prefill", "decode")
@@ -123,7 +126,7 @@ def figures(spans, run):
     account = Account(found.timeline, found.runs, found.critical_ns)
     estimates = {
         (name, bound): seconds
-        for name, proposal in proposals(account, account.entries).items()
+        for name, proposal in proposals(account).items()
         for bound, seconds in enumerate(account.saved_s(proposal.savings))
     }
     return {
@@ -178,7 +181,7 @@ def test_the_parts_sum_to_each_phase_and_to_wall_time(seed):
         assert sum(part.seconds for part in parts) == pytest.approx(spent_ns / S, rel=1e-8)
         assert phase != diagnosis.phase or max(parts, key=lambda part: part.seconds).cause == diagnosis.cause
     gains = [one for one in diagnosis.actions if one.saves_s is not None]
-    assert gains == sorted(gains, key=lambda one: -one.saves_s) == list(diagnosis.actions[: len(gains)])
+    assert gains == sorted(gains, key=lambda one: (get_args(ActionKind).index(one.kind), -one.saves_s))
     assert all(one.low_s <= one.saves_s <= one.high_s <= found.timeline.root.duration_s for one in gains)
 
 
@@ -189,7 +192,7 @@ def test_a_small_change_in_a_reading_makes_a_small_change_in_every_part_and_esti
     for name, scaled in readings(spans, run):
         low, high = 0.4, 2.5
         below, above = figures(*scaled(low)), figures(*scaled(high))
-        while high / low > 1.002 and largest_change(below, above)[1] > 0.01 * spans[0].duration_s:
+        while high / low > 1.0002 and largest_change(below, above)[1] > 0.01 * spans[0].duration_s:
             middle = (low * high) ** 0.5
             there = figures(*scaled(middle))
             if largest_change(below, there)[1] > largest_change(there, above)[1]:

@@ -1,6 +1,9 @@
+import json
+
 from meshtrace.diagnosis import assess
-from meshtrace.records.timeline import Span, Timeline
-from tests.support.scenes import S, verdict
+from meshtrace.records.journal import Entry, Line, to_json
+from meshtrace.records.timeline import Blocked, Profile, Span, Timeline
+from tests.support.scenes import S, seconds, verdict
 
 
 def judged(*spans, **fields):
@@ -15,7 +18,7 @@ def tool(name, start_s, end_s, repeated=False):
 def test_the_slowest_tool_is_named():
     found = judged(tool("rates", 0, 1), tool("search", 1, 5))
     assert verdict(found) == ("tool", "none", "slow_tool")
-    assert found.detail == "search took 4 s in 1 call"
+    assert found.detail == "search took 4 s"
 
 
 def test_the_same_call_again_is_redundant():
@@ -40,3 +43,15 @@ def test_the_app_s_own_work_is_named():
 
 def test_a_bare_decode_marker_gets_its_phase_but_no_cause():
     assert verdict(judged(Span("decode", "marker", "decode", 0, S, 0))) == ("decode", "unknown", "unknown")
+
+
+def test_a_stored_span_with_the_gil_figures_of_an_earlier_release_is_judged_as_before():
+    spans = (
+        Span("agent", "request", "other", 0, S),
+        Span("rank", "marker", "prompt_prep", 0, S, 0, cpu_ns=S, profile=Profile(), blocked=Blocked(0.75)),
+    )
+    stored = json.loads(json.dumps(to_json(Entry(assess(Timeline(spans), {})))))
+    stored["spans"][1]["profile"] |= {"gil_s": 0.2, "gc_s": 0.1}
+    stored["spans"][1]["blocked"] |= {"gil_kept_by": "call"}
+    found = assess(Line(stored).entry().assessment.timeline, {}).diagnosis
+    assert seconds(found) == {"event_loop_blocked": 0.75, "app_code": 0.25}

@@ -2,7 +2,7 @@ import pytest
 
 from meshtrace.records.hardware import Ceilings
 from meshtrace.records.model import KvLayers, ModelFacts
-from meshtrace.records.timeline import PromptReuse
+from meshtrace.records.prompts import PromptReuse
 from tests.support.nvml_stand_in import GIB
 from tests.support.scenes import PID, Host, action, judge, verdict
 
@@ -126,3 +126,12 @@ def test_a_first_token_without_timings_is_not_called_compute(driver):
 def test_warnings(driver, gpu, call, warnings):
     working(driver).set(**gpu)
     assert judge("decode", 3, MODEL, steps_per_s=28, **call).warnings == warnings
+
+
+@pytest.mark.parametrize("steps_per_s", [2, 5, 6.5, 7.4, 8.5, 10.2])
+@pytest.mark.parametrize("error", [0.8, 1.25])
+def test_no_verdict_hangs_on_the_error_of_a_rough_ceiling(driver, steps_per_s, error):
+    true = on_cpu(steps_per_s=steps_per_s)
+    rough = on_cpu(ceilings=Ceilings(82e9 * error, 8, 40 * 2**20, rough=True), steps_per_s=steps_per_s)
+    assert rough.cause in (true.cause, "unknown")
+    assert rough.cause != "unknown" or (steps_per_s > 2 and "meshtrace calibrate" in rough.levers[0])

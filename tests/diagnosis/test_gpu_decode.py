@@ -34,8 +34,8 @@ def test_the_engine_s_gpu_is_found_among_several(driver):
 def test_a_neighbour_on_the_same_gpu_is_not_blamed_on_the_kernels(driver):
     working(driver).runs((PID, 9e9, 30), (999, 9e9, 65))
     found = judge("decode", 3, MODEL, steps_per_s=11)
-    assert verdict(found) == ("decode", *UNKNOWN)
-    assert "another process shares the GPU" in found.detail
+    assert verdict(found) == ("decode", "none", "gpu_contention")
+    assert not seconds(found)["inefficient_kernels"]
 
 
 @pytest.mark.parametrize(("slots", "cause"), [(1, "inefficient_kernels"), (4, "unknown")])
@@ -142,7 +142,8 @@ def test_tuned_kernels_promise_a_stock_engine_s_speed(driver):
 def test_tensor_parallel_traffic_is_not_weights(driver):
     for _ in range(2):
         working(driver, rx_bytes_per_s=8e9, tx_bytes_per_s=8e9)
-    found = judge("decode", 3, ModelFacts(14 * 10**9), steps_per_s=32, engine="vllm")
+    facts = ModelFacts(14 * 10**9, settings={"--tensor-parallel-size": "2"})
+    found = judge("decode", 3, facts, steps_per_s=32, engine="vllm")
     assert verdict(found) == ("decode", "hbm", "saturated")
     assert "600 GB/s" in found.detail
 

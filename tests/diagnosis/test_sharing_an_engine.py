@@ -1,11 +1,14 @@
 """Calls that are slowed by other calls: their prompts, their sequences, and their KV caches."""
 
+from dataclasses import replace
+
 import pytest
 
 from meshtrace.records.conditions import Baseline, Usual
 from meshtrace.records.hardware import Ceilings, EngineLoad
 from meshtrace.records.model import ModelFacts
-from meshtrace.records.timeline import PromptReuse, Rhythm, Sharing
+from meshtrace.records.prompts import PromptReuse
+from meshtrace.records.timeline import UNTRACED, Rhythm, Sharing
 from tests.support.scenes import Host, S, action, judge, seconds, verdict
 
 SMALL = ModelFacts(145_000_000, slots=4)
@@ -30,16 +33,22 @@ def test_an_answer_that_stood_still_for_other_prompts(driver, rhythm):
     assert verdict(found) == ("decode", "none", "prefill_interference")
     assert seconds(found)["prefill_interference"] == pytest.approx(15.8, abs=0.1)
     assert seconds(found)["compute"] == pytest.approx(1.9, abs=0.1)
-    assert "2 other calls' prompts" in found.detail
     first = found.actions[0]
     assert first.id == "separate_prompts" and first.low_s < 15.8 < first.high_s
-    assert "llama-server: --batch-size" in action(found, "smaller_prefill_chunks").text
+    assert action(found, "smaller_prefill_chunks") is None  # The prompts would still end first.
 
 
 def test_another_process_s_prompts_are_seen_in_the_engine_s_count(driver):
     host = with_load(lambda now_s: EngineLoad(running=1, prompt_tokens=200 * now_s))
     found = on_cpu("decode", 17.7, 96, host=host, rhythm=Rhythm(0.02, STALLS))
     assert found.cause == "prefill_interference"
+
+
+def test_on_a_gpu_short_prompts_that_only_lengthen_steps_are_interference(driver):
+    gaps = tuple((S + at * S // 10, S + at * S // 10 + S // 20) for at in range(20))
+    sharing, facts = Sharing(prompts=gaps, prompt_count=20), replace(SMALL, gpu_share=1)
+    found = judge("decode", 2, facts, steps_per_s=35, rhythm=Rhythm(0.02, gaps), sharing=sharing)
+    assert seconds(found)["prefill_interference"] == pytest.approx(20 * 0.03)
 
 
 def test_a_stall_with_no_evidence_is_unknown_and_not_compute(driver):
@@ -69,7 +78,9 @@ def test_a_batch_says_what_each_caller_pays(driver, baseline, seen_by):
     found = on_cpu("decode", 8, 96, baseline=baseline, **evidence)
     assert verdict(found) == ("decode", "none", "batching")
     assert seconds(found)["batching"] == pytest.approx(6, rel=0.1)
-    assert found.detail.startswith("4 sequences shared each step: each got 12 tokens/s, where one alone gets")
+    assert found.detail.startswith("on average 4 calls shared each step")
+    assert "each got 12 tokens/s and not about" in found.detail
+    assert found.subject == (UNTRACED if seen_by == "engine" else "m")
 
 
 def test_a_batch_that_costs_little_does_not_take_the_verdict(driver):
@@ -108,11 +119,21 @@ def preempting():
     ids=["streamed", "whole"],
 )
 def test_a_preempted_call_on_a_cpu_lacked_dram(driver, evidence):
-    found = on_cpu(
-        "decode", 17.7, 96, ModelFacts(SMALL.step_bytes), host=preempting(), engine="vllm", **evidence
-    )
-    assert verdict(found) == ("decode", "dram", "kv_preemption")
-    assert "evicted 2 sequences" in found.detail and "--kv-cache-memory-bytes" in found.levers[0]
+    settings = {"kv_cache_tokens": "384", "--kv-cache-memory-bytes": "100M"}
+    facts = ModelFacts(SMALL.step_bytes, cache_block_tokens=128, settings=settings)
+    found = on_cpu("decode", 17.7, 96, facts, host=preempting(), engine="vllm", **evidence)
+    assert verdict(found) == ("decode", "dram", "kv_preemption") and "evicted 2 sequences" in found.detail
+    change = found.actions[0].setting
+    assert change.name == "--kv-cache-memory-bytes"
+    assert int(change.proposed.removesuffix("M")) >= 100 * 512 / 384  # Two sequences of two blocks.
+
+
+def test_a_short_answer_behind_a_very_long_prompt_gets_smaller_pieces(driver):
+    sharing = Sharing(prompts=((2 * S, 18 * S),), prompt_count=1, prompt_tokens=8000)
+    facts = replace(SMALL, settings={"--batch-size": "2048"})
+    first = on_cpu("decode", 17.7, 24, facts, rhythm=Rhythm(0.02, STALLS), sharing=sharing).actions[0]
+    assert (first.setting.name, first.setting.proposed) == ("--batch-size", "64")
+    assert first.saves_s == pytest.approx(15.8 * (1 - 64 * 24 / 8000), rel=0.02)
 
 
 def test_a_call_that_a_preemption_did_not_hit_is_not_charged_for_it(driver):
@@ -145,4 +166,12 @@ def test_an_engine_whose_own_processes_spin_is_not_told_to_keep_its_threads(driv
     found = on_cpu("decode", 4, 40, ModelFacts(SMALL.step_bytes, threads=2), host=host, engine="vllm")
     assert found.cause == "cpu_contention"
     assert found.levers[0].startswith("Give the engine 4 cores")
-    assert action(found, "fewer_threads").text == "Run 1 compute thread (vLLM: OMP_NUM_THREADS)"
+
+
+@pytest.mark.parametrize(("cores", "share"), [(0.3, 0), (0.45, 0.5), (0.6, 1)])
+def test_a_queue_and_steady_work_need_the_same_evidence_of_a_working_engine(driver, cores, share):
+    queue, prefill = (
+        seconds(on_cpu(phase, 2, host=Host(cores, accelerated=False)))
+        for phase in ("engine_queue", "prefill")
+    )
+    assert (queue["overload"], prefill["compute"]) == pytest.approx((2 * share, 2 * share), abs=1e-6)

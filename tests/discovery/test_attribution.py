@@ -122,8 +122,7 @@ def test_the_replicas_of_one_request_read_as_one_engine():
     assert replicas.joined(readings, [((5 * S, 8 * S), "a"), ((7 * S, 10 * S), "b")]) is None
 
 
-def test_docker_s_relay_says_where_it_leads_though_its_connections_are_hidden(monkeypatch):
-    monkeypatch.setattr(relays.psutil, "net_connections", lambda _: [])
+def test_docker_s_relay_says_where_it_leads_though_its_connections_are_hidden():
     engines = [EnginePort(UNKNOWN, pid, f"172.17.0.{pid}", 11434, None) for pid in (2, 3)]
     command = "/usr/bin/docker-proxy -host-port 8080 -container-ip 172.17.0.3 -container-port 11434"
-    assert relays.relay_ports(engines, [command.split()]) == {3: {8080}}
+    assert relays.relay_ports(engines, {9: command.split()}, ignored_pids=(), among=()) == {3: {8080}}

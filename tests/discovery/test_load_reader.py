@@ -2,12 +2,14 @@
 
 import json
 import threading
+from collections import Counter
 
 import pytest
 
 import meshtrace
 from meshtrace.discovery import engine_load, ports
 from meshtrace.discovery.load_reader import MOST_READS_PER_S, Activity, LoadReader
+from meshtrace.engines import named
 from meshtrace.engines.metadata import Metadata
 from meshtrace.records.hardware import EngineLoad
 from meshtrace.settings import SettingError, engine_keys
@@ -187,3 +189,51 @@ def test_a_key_without_its_engine_is_refused_and_not_echoed(value):
     with pytest.raises(SettingError, match="MESHTRACE_ENGINE_API_KEY") as caught:
         engine_keys({"MESHTRACE_ENGINE_API_KEY": value})
     assert "s3cret" not in str(caught.value)
+
+
+def test_a_flood_of_calls_wakes_the_reader_only_when_it_can_read(scene):
+    wakes = 0
+    for _ in range(1000):
+        scene.now_ns += S // 1000
+        scene.activity = Activity(True, scene.now_ns)
+        scene.reader.wake()
+        wakes += scene.reader._wake.is_set()
+        scene.reader._wake.clear()
+        scene.reader.read_if_due()
+    assert wakes == scene.reads <= MOST_READS_PER_S + 8
+
+
+class DefaultLlamaServer(Scene):
+    """Its metrics are off, and its second slot serves another process."""
+
+    def __init__(self):
+        super().__init__()
+        self.asked, self.task = Counter(), 7
+        self.reader.recognise(named("llama.cpp"))
+
+    def page(self, path, _):
+        self.asked[path] += 1
+        if path != "/slots":
+            raise OSError("it answers with status 501")
+        self.meanwhile()
+        decoding = {"is_processing": True, "next_token": [{"n_decoded": 3}]}
+        return json.dumps([decoding | {"id_task": 1}, decoding | {"id_task": self.task}])
+
+
+def test_a_default_llama_server_s_slots_give_its_batch_and_its_metrics_are_seldom_tried():
+    scene = DefaultLlamaServer()
+    scene.call(30)
+    assert (scene.reader.current(), scene.reader.problem) == (EngineLoad(running=2), "")
+    assert scene.asked == {"/slots": 60, "/metrics": 1}
+
+
+def test_the_silence_before_a_slot_shows_a_new_call_is_kept():
+    scene = DefaultLlamaServer()
+    _, after_ns = scene.call(1)
+
+    def evaluate_a_long_prompt():
+        scene.now_ns, scene.task, scene.meanwhile = scene.now_ns + 40 * S, 90, lambda: None
+
+    scene.meanwhile = evaluate_a_long_prompt
+    (found,) = scene.reader.new_prompts(after_ns, scene.call(2)[1])
+    assert (found.prompts, found.answered_ns - found.asked_ns) == (1, 40 * S)

@@ -91,7 +91,7 @@ def test_an_engine_that_restarts_is_followed_though_another_endpoint_notices_fir
     weights_of_next_call(traced, engine.server_port)
     until(lambda: weights_of_next_call(traced, port) == 256_000)
     ask(port)
-    assert "the ceiling of DRAM is not known" in str(traced.all()[-1])  # So its process is read.
+    assert "bandwidth has not been measured" in str(traced.all()[-1])  # So its process is read.
 
 
 def test_a_monitor_finds_the_engine_behind_a_relay(host, tmp_path, monkeypatch):
@@ -151,7 +151,7 @@ def test_a_model_that_is_swapped_in_is_seen_to_start_during_its_call(host, tmp_p
 
 
 def test_a_monitor_does_not_wake_an_engine_that_sleeps_when_idle(host):
-    awake = host.engine()
+    awake = host.start("llama-server", "engine", "--metrics", host.model(1))
     sleeper = host.start("llama-server", "engine", "--sleep-idle-seconds", host.model(1))
     monitor, _ = host.monitor()
 

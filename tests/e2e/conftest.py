@@ -9,18 +9,25 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+import meshtrace
 from tests.support import real_engines
+from tests.support.scrapes import until
 from tests.support.traced import ROOT
 
 # These judge no hardware, so CI runs them side by side. Any other file, and any test that uses a real
 # engine's fixture, gets the machine to itself.
 FILES_THAT_SHARE_THE_MACHINE = {
+    "test_across_services.py",
     "test_alert_rules.py",
+    "test_analyser_under_real_hosts.py",
     "test_cache_shapes.py",
+    "test_coding_agent.py",
     "test_frameworks.py",
     "test_pages.py",
     "test_released.py",
     "test_same_with_and_without.py",
+    "test_scraping.py",
+    "test_sidecar.py",
     "test_stack.py",
 }
 REAL_ENGINE_FIXTURES = {"ollama", "llama"}
@@ -74,13 +81,19 @@ def measured_ceilings(calibration_file):
 
 
 @pytest.fixture(autouse=True)
-def prepared(isolated, calibration_file, monkeypatch):
+def prepared(isolated, calibration_file, monkeypatch, caplog):
+    monkeypatch.setattr("meshtrace.settings.DEFAULT_ANALYSIS", "process")
     folder = Path(os.environ["XDG_CACHE_HOME"], "meshtrace")
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(calibration_file, folder)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     # The hub's cache would otherwise move with XDG_CACHE_HOME, which each test has of its own.
     monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(Path.home() / ".cache" / "huggingface"))
+    yield
+    meshtrace.shutdown()
+    # The guard cannot raise in the analyser's process, whose faults come back as warnings.
+    warnings = [one.getMessage() for one in (*caplog.get_records("call"), *caplog.records)]
+    assert not [one for one in warnings if "The app is not affected" in one]
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +106,16 @@ def ollama():
 def llama():
     with real_engines.llama_server() as server:
         yield server
+
+
+@pytest.fixture
+def redis(tmp_path_factory):
+    path = tmp_path_factory.mktemp("redis") / "socket"
+    command = ["redis-server", "--port", "0", "--unixsocket", path, "--save", ""]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+        until(path.exists)
+        yield str(path)
+        server.kill()
 
 
 @pytest.fixture

@@ -11,13 +11,12 @@ from collector import programs
 from meshtrace.diagnosis.causes import CAUSES
 from meshtrace.export import names
 from tests.support import real_engines
-from tests.support.monitoring_files import all_queries, grafana_rules, prometheus_rules
+from tests.support.monitoring_files import all_queries, grafana_rules, grafana_targets, prometheus_rules
 from tests.support.traced import ROOT
 
 MINUTES = 420
 RULES = {rule["alert"].removeprefix("Meshtrace"): rule for rule in prometheus_rules()}
-CAUSE_ALERTS = {name: re.search(r'cause="(\w+)"', rule["expr"]) for name, rule in RULES.items()}
-CAUSE_ALERTS = {name: found[1] for name, found in CAUSE_ALERTS.items() if found}
+CAUSE_ALERTS = {cause.alert.name: name for name, cause in CAUSES.items() if cause.alert}
 
 
 def series(name, per_minute, start=0, end=MINUTES, restart_every=None, **labels):
@@ -70,14 +69,14 @@ def objective(agent, met_per_minute, missed_per_minute, **when):
 
 
 def engine(silence, usual=None, **labels):
-    labels |= {"server_address": "gpu1", "server_port": "8000"}
+    labels = {"server_address": "gpu1", "server_port": "8000"} | labels
     found = [gauge("engine_silence_seconds", 0, **labels) | {"values": silence}]
     return found + [gauge("engine_usual_silence_seconds", usual, **labels)] * bool(usual)
 
 
 def model_calls(per_minute, **labels):
     where = {"server_address": "gpu1", "server_port": "8000", "gen_ai_request_model": "smol"}
-    return series("gen_ai_client_operation_duration_seconds_count", per_minute, **where, **labels)
+    return series("gen_ai_client_operation_duration_seconds_count", per_minute, **where | labels)
 
 
 def release(bundle, seconds, start=0, end=MINUTES):
@@ -97,6 +96,12 @@ def waiting(seconds):
         *finished,
         gauge("longest_wait_seconds", seconds, agent="answer", waits_for="tool", target="rates"),
     ]
+
+
+def only_counted(per_minute, **how):
+    """Requests that the analyser did not explain."""
+    counted = [one for one in traffic(per_minute, cause="", **how) if "bottleneck" not in one["series"]]
+    return [*counted, series("dropped_total", per_minute, how.get("start", 0), reason="verdict")]
 
 
 UP = [gauge("info", 1), gauge("sampler_up", 1, sampler="nvml")]
@@ -124,11 +129,13 @@ FIRING = {
     "PromptsTruncated": [
         series("warnings_total", 0, agent="answer", warning="prompt_truncated") | {"values": f"_x{LATE} 3x8"}
     ],
+    "StreamsBuffered": [series("warnings_total", 1, LATE, agent="answer", warning="stream_buffered")],
     "LatencyBurnsFast": [*traffic(le="10"), *traffic(20, cause="compute", seconds=30, le="10", start=LATE)],
     "LatencyBurnsSlowly": [*traffic(10), *traffic(1, cause="compute", seconds=30)],
     "Failures": [*traffic(), *traffic(2, outcome="timeout", start=LATE)],
     "Rejections": [*traffic(), *traffic(6, outcome="rejected", start=LATE)],
-    "Drops": [series("dropped_total", 5, MINUTES - 20, reason="otlp_span")],
+    "Unexplained": [*traffic(), *only_counted(60, start=LATE)],
+    "Drops": [series("dropped_total", 5, MINUTES - 20, reason="analyser_lost")],
     "SamplerDown": [gauge("sampler_up", 0, sampler="nvml")],
     "Silent": [gauge("info", 1, end=MINUTES - 20)],
 }
@@ -181,16 +188,17 @@ QUIET = {
         *traffic(start=203, instance="b"),
     ],
     "a script that ran once": [gauge("info", 1, end=3), *traffic(end=3)],
+    "a few requests with no explanation, all day": [*UP, *traffic(60), *only_counted(3)],
     "one burst of drops": [*UP, gauge("dropped_total", 9, reason="span_limit")],
 }
 
 
 @pytest.fixture
 def promtool(shell, tmp_path):
-    def check(rules, inputs, query, expected):
+    def check(rules, inputs, query, expected, **more):
         (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "shipped", "rules": rules}]}))
         expression = {"expr": query, "eval_time": f"{MINUTES}m", "exp_samples": expected}
-        test = {"interval": "1m", "input_series": inputs, "promql_expr_test": [expression]}
+        test = {"interval": "1m", "input_series": inputs, "promql_expr_test": [expression], **more}
         plan = {
             "rule_files": ["rules.yaml"],
             "evaluation_interval": "1m",
@@ -210,8 +218,26 @@ def test_each_alert_fires(promtool, name):
 
 @pytest.mark.parametrize("service", QUIET)
 def test_no_alert_ever_fires(promtool, service):
+    # The alert of a cause that has no series selects nothing, and evaluating it takes most of the time.
+    inputs = "".join(one["series"] for one in QUIET[service])
+    idle = {name for name, cause in CAUSE_ALERTS.items() if f'cause="{cause}"' not in inputs}
+    rules = [rule for name, rule in RULES.items() if name not in idle]
+    promtool(rules, QUIET[service], f'max_over_time(ALERTS{{alertstate="firing"}}[{MINUTES}m])', [])
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("ModelCallsFail", [model_calls(0, error_type="503") | {"values": f"_x{MINUTES - 3} 12x3"}]),
+        ("Overload", [*traffic(6, "admission", "overload", start=LATE), *only_counted(600, start=LATE)]),
+        ("Failures", [*traffic(), *only_counted(6, outcome="error", start=LATE)]),
+        ("LatencyBurnsFast", [*traffic(), *only_counted(20, seconds=30, start=LATE)]),
+    ],
+    ids=["calls fail in a request that is still open", "few are explained", "failures", "slow requests"],
+)
+def test_an_alert_needs_no_explanation_of_every_request(promtool, name, inputs):
     promtool(
-        list(RULES.values()), QUIET[service], f'max_over_time(ALERTS{{alertstate="firing"}}[{MINUTES}m])', []
+        [RULES[name]], [*UP, *inputs], 'count(ALERTS{alertstate="firing"})', [{"labels": "{}", "value": 1}]
     )
 
 
@@ -247,6 +273,119 @@ def test_an_alert_names_the_tool_that_binds_most_requests(promtool):
         firing,
         [{"labels": '{subject="search"}', "value": 1}],
     )
+
+
+def test_the_cache_s_alert_carries_the_commonest_fix_and_its_own_agent_s_tokens(promtool):
+    who = {"agent": "answer", "cause": "prefix_cache_miss"}
+    fix = "Set --cache-ram 4096 (now 0)"
+    inputs = [
+        *FIRING["CacheMisses"],
+        series("fix_requests_total", 10, LATE, kind="setting", fix=fix, **who),
+        series("fix_requests_total", 2, LATE, kind="code", fix="Move the clock", **who),
+        series("fix_requests_total", 11, LATE, kind="tradeoff", fix="Halve the prompt", **who),
+        series("cause_seconds_total", 30, LATE, **who),
+        series("cause_seconds_total", 10, LATE, agent="answer", cause="compute"),
+        *(
+            series("prompt_tokens_total", rate, LATE, agent=agent, cache=kind)
+            for agent in ("answer", "other")
+            for kind, rate in (("hit", 10), ("miss", 800), ("new", 100))
+        ),
+    ]
+    rule = RULES["CacheMisses"]
+    rule = rule | {
+        "annotations": {name: rule["annotations"][name] for name in ("summary", "description", "lever")}
+    }
+    said = {
+        "summary": f"advisor, agent answer: {CAUSES['prefix_cache_miss'].meaning}. {fix}",
+        "description": "This was the main cause in over 30% of the requests that were explained in the last "
+        "10 minutes. On average, each spent 3.0 s in decode. "
+        "In all, this cause took 75% of the agent's time. The cache had 90 prompt tokens (hit). "
+        "7200 had been sent before and were evaluated again (miss). 900 were new.",
+        "lever": fix,
+    }
+    labels = {"service_name": "advisor", "phase": "decode", "domain": "none", "severity": "warning", **who}
+    alert = {"exp_labels": labels | {"kind": "setting", "fix": fix}, "exp_annotations": said}
+    expected = {"eval_time": f"{MINUTES}m", "alertname": rule["alert"], "exp_alerts": [alert]}
+    promtool([rule], inputs, "count(ALERTS)", [{"labels": "{}", "value": 1}], alert_rule_test=[expected])
+
+
+@pytest.mark.parametrize(
+    ("sick", "name"),
+    [
+        ({"instance": "10.0.0.2:11435", "pod": "vllm-1"}, "vllm-1"),
+        ({"instance": "gpu2:7177564a-a80d"}, "gpu2"),
+        ({"instance": "named-by-the-user"}, "named-by-the-user"),
+        ({"instance": "gpu1:11436", "server_port": "8001"}, "gpu1"),
+    ],
+    ids=["a pod", "OTLP", "no host", "the same host"],
+)
+def test_a_healthy_replica_does_not_hide_a_sick_one_behind_the_same_loopback_address(promtool, sick, name):
+    healthy, sick = ({"server_address": "127.0.0.1", **one} for one in ({"instance": "gpu1:11435"}, sick))
+    inputs = [
+        *engine(f"0.5x{MINUTES}", usual=8, **healthy),
+        *engine(f"0.5x{MINUTES - 3} 60 120 180", usual=8, **sick),
+        model_calls(60, **healthy),
+        model_calls(6, start=LATE, error_type="503", **sick),
+    ]
+    firing = 'count by (server_address) (ALERTS{alertstate="firing"})'
+    rules = [RULES["EngineHung"], RULES["ModelCallsFail"]]
+    promtool(rules, inputs, firing, [{"labels": f'{{server_address="{name}"}}', "value": 2}])
+
+
+@pytest.mark.parametrize(("per_minute", "labels"), [(2, '{fix="Set num_ctx=8192"}'), (0.2, "{}")])
+def test_failures_carry_the_fix_of_a_refused_call_if_that_is_common_among_them(promtool, per_minute, labels):
+    fix = {"agent": "answer", "cause": "call_failed", "kind": "setting", "fix": "Set num_ctx=8192"}
+    inputs = [*FIRING["Failures"], series("fix_requests_total", per_minute, LATE, **fix)]
+    promtool([RULES["Failures"]], inputs, "count by (fix) (ALERTS)", [{"labels": labels, "value": 1}])
+
+
+def test_a_service_that_only_a_traced_service_calls_does_not_page_a_second_time(promtool):
+    inner = series("inner_requests_total", 6, agent="answer")
+    promtool([RULES["LatencyBurnsFast"]], [*traffic(seconds=30), inner], "ALERTS", [])
+
+
+def panel_query(title):
+    (query,) = (
+        one["expr"]
+        for panel, one in grafana_targets()
+        if panel.get("title") == title and "bundle" not in one["expr"]
+    )
+    variables = {"$service": ".*", "$agent": ".*", "$__rate_interval": "5m", "$__range": "1h"}
+    return re.sub(r"\$[a-z_]+", lambda found: variables[found[0]], query)
+
+
+def test_the_dashboard_tells_sidecars_apart_and_shares_each_engine_among_its_agents(promtool):
+    where = [
+        {"server_address": "127.0.0.1", "server_port": "8000", "instance": f"{host}:11435"} for host in "ab"
+    ]
+    inputs = [
+        *(series("engine_seconds_total", 15, agent="chat", **one) for one in where),
+        series("engine_seconds_total", 45, agent="batch", **where[0]),
+        *(
+            series("gen_ai_client_operation_duration_seconds_sum", rate, gen_ai_request_model="m", **one)
+            for rate, one in zip((90, 30), where, strict=True)
+        ),
+    ]
+    for title, shares in {
+        "Each agent's share of each engine": {("a", "chat"): 0.25, ("a", "batch"): 0.75, ("b", "chat"): 1},
+        "Each replica's share of its model's load": {("a", ""): 0.75, ("b", ""): 0.25},
+    }.items():
+        expected = [
+            {
+                "labels": f'{{server_address="{host}"' + f', agent="{agent}"' * bool(agent) + "}",
+                "value": share,
+            }
+            for (host, agent), share in shares.items()
+        ]
+        promtool([], inputs, f"round(sum by (server_address, agent) ({panel_query(title)}), 0.25)", expected)
+
+
+def test_the_dashboard_s_phases_and_causes_are_those_of_the_explained_requests(promtool):
+    phases = series("phase_duration_seconds_sum", 6 * 4, agent="answer", phase="decode")
+    for title, expected in {"Explained": 0.25, "Time by phase": 4}.items():
+        query = panel_query(title)
+        inputs = [*traffic(), phases, *only_counted(18)]
+        promtool([], inputs, f"round(sum({query}), 0.25)", [{"labels": "{}", "value": expected}])
 
 
 def test_no_generated_file_is_stale(shell):
@@ -285,7 +424,8 @@ def test_grafana_s_rules_are_the_same_alerts_and_survive_its_expansion_of_variab
 
 
 def test_compose_accepts_the_file_and_it_binds_only_to_loopback(shell, tmp_path):
-    shell("meshtrace", "stack", tmp_path)
+    (tmp_path / "token").touch()
+    shell("meshtrace", "stack", tmp_path, "--token-file", tmp_path / "token")
     compose = real_engines.conda_program("compose", "docker-compose", "docker-compose")
     done = shell(
         compose, "--file", tmp_path / "compose.yaml", "--profile", "demo", "config", "--format", "json"
@@ -294,7 +434,7 @@ def test_compose_accepts_the_file_and_it_binds_only_to_loopback(shell, tmp_path)
     assert {port["host_ip"] for service in services for port in service.get("ports", ())} == {"127.0.0.1"}
     mounts = (one for service in services for one in service.get("volumes", ()) if one["type"] == "bind")
     assert all(
-        Path(one["source"]).is_relative_to(tmp_path) and Path(one["source"]).is_dir() for one in mounts
+        Path(one["source"]).is_relative_to(tmp_path) and Path(one["source"]).exists() for one in mounts
     )
     assert all(
         re.search(r":v?\d+\.\d+\.\d+$", service["image"]) for service in services if "build" not in service

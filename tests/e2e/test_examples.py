@@ -3,6 +3,8 @@ import signal
 
 import pytest
 
+from meshtrace.cli import terminal
+from meshtrace.cli.demo import model_file, models, own_engine
 from tests.support import real_engines
 from tests.support.real_engines import free_port, http, serving
 from tests.support.scrapes import scrape, until
@@ -11,15 +13,19 @@ from tests.support.traced import ROOT, calls, read_journal, tree
 FOUR_PHASES = ["prefill", "decode", "tool", "admission"]
 
 
-def last_phase_of_each_load(output):
-    loads = re.split(r"^.* ─{5,}$", output, flags=re.MULTILINE)[1:]
-    return [re.findall(r"bound by (\w+)", load)[-1] for load in loads]
+def check_the_demo(output):
+    *loads, fault, fix = re.split(r"^.* ─{5,}$", output, flags=re.MULTILINE)[1:]
+    assert [re.findall(r"bound by (\w+)", load)[0] for load in loads] == FOUR_PHASES
+    assert re.search(r"1\. Move the time or id", fault) and "prefix_cache_miss" not in fix
+    assert re.search(r"Measured: .* before the fix, and .* after it.\nIt saved", fix)
 
 
-def test_the_demo_through_transformers(shell):
-    assert (
-        last_phase_of_each_load(shell("meshtrace", "demo", "--engine", "transformers").stdout) == FOUR_PHASES
-    )
+def test_the_demo_on_its_own_engine_with_the_model_that_it_converts(shell, tmp_path):
+    model_file.convert(real_engines.model_folder(), file := tmp_path / "smol.gguf")
+    check_the_demo(shell("meshtrace", "demo", "--model", file).stdout)
+    with own_engine.started(str(file), terminal.console()) as url:
+        ask = models.at(url, None, terminal.console())
+        assert "Paris" in ask("Be brief.", "What is the capital of France?", 12)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -29,8 +35,11 @@ def test_the_demo_when_installed_outside_the_checkout(shell, ollama, tmp_path, s
     wanted = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
     shell("uv", "venv", tmp_path / "env")
     shell("uv", "pip", "install", "--python", tmp_path / "env", wanted)
-    output = shell(tmp_path / "env/bin/meshtrace", "demo", "--engine", ollama.url, cwd=tmp_path).stdout
-    assert last_phase_of_each_load(output) == FOUR_PHASES
+    demo = (tmp_path / "env/bin/meshtrace", "demo", "--engine", ollama.url)
+    if source == "wheel":
+        check_the_demo(shell(*demo, cwd=tmp_path).stdout)
+    else:
+        assert "Using smol" in shell(*demo, "--check", cwd=tmp_path).stdout
 
 
 def test_doctor_finds_the_engines(shell, ollama, llama):

@@ -4,14 +4,24 @@ The engine is canned: a model that is small enough for these tests does not call
 """
 
 import asyncio
+import dataclasses
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mcp
+import psutil
+import pydantic_ai
 import pytest
+from langchain_core.messages import AIMessage
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.types import Command, interrupt
+from llama_index.core.tools import FunctionTool
 from mcp.server import MCPServer
+from workflows import Context, Workflow, events, step
 
 import meshtrace
 from tests.support.canned_engine import Answer, recorded
@@ -139,6 +149,23 @@ def test_beside_another_instrumentation_there_is_one_trace_and_nothing_twice(
     assert not any("meshtrace.split" in attributes(spans[key]) for key in models)
 
 
+@pytest.mark.parametrize(
+    ("name", "instrument"),
+    [("langchain", "openinference.instrumentation.langchain:LangChainInstrumentor"), ("pydantic_ai", "")],
+)
+def test_a_tool_s_name_that_the_model_made_up_is_not_kept(shell, engine, tmp_path, name, instrument):
+    def makes_one_up(path, asked):
+        answer = calls_a_tool_then_answers(path, asked)
+        return dataclasses.replace(answer, body=answer.body.replace(b"look_up_rate", b"pay_Alice"))
+
+    engine.responder = makes_one_up
+    with OtlpSink() as sink:
+        program = ("python", "-c", OWN_PROVIDER.format(instrument), AGENTS, name, engine.url)
+        shell("meshtrace", "run", "--journal", tmp_path / "j", "--", *program, **sink.env, **QUIET)
+    outputs = (tmp_path / "j").read_text() + repr(sink.received["metrics"])
+    assert "unknown tool" in outputs and "Alice" not in outputs
+
+
 def test_opentelemetry_instrument_finds_the_entry_point(shell, engine):
     source = (
         f"import urllib.request as u; u.urlopen('{engine.url}/api/chat', b'{{\"model\": \"smol\"}}').read()"
@@ -203,9 +230,6 @@ def test_web_frameworks(engine, tmp_path, server, route):
 
 @pytest.mark.parametrize("preload", [["--preload"], []], ids=["preload", "no preload"])
 def test_four_gunicorn_workers_add_up(engine, preload):
-    def reporters(after_ns):
-        return [one for one in sink.points("meshtrace.memory.limit") if one.time_unix_nano > after_ns]
-
     port, metrics_port = free_port(), free_port()
     command = ["meshtrace", "run", "--prometheus-port", metrics_port, "--", "gunicorn", "-w", 4, *preload]
     command += ["--max-requests", 15, "-b", f"127.0.0.1:{port}", "web:in_flask"]
@@ -214,30 +238,106 @@ def test_four_gunicorn_workers_add_up(engine, preload):
         OtlpSink() as sink,
         serving(command, f"http://127.0.0.1:{port}/health", env | sink.env, cwd=APPS) as master,
     ):
+        first_workers = psutil.Process(master.pid).children()
         with ThreadPoolExecutor(8) as callers:
             list(callers.map(http, [f"http://127.0.0.1:{port}/ask/tax"] * 100))
+        until(lambda: not all(one.is_running() for one in first_workers))
         until(lambda: scrape(metrics_port).value("meshtrace_requests_total") == 100)
         assert len(scrape(metrics_port).matching("meshtrace_memory_limit_bytes")) == 1
-        # Whichever worker leads reports the hardware, and the lead passes on as workers are replaced.
-        since_ns = time.time_ns()
-        until(lambda: reporters(since_ns + 2 * 10**9))
-        assert len(reporters(since_ns + 10**9)) == 1
         master.terminate()
         assert master.wait() == 0
-    counts = [point.as_int for point in sink.points("meshtrace.requests")]
-    assert sum(counts) == 100 and len(counts) > 4  # Some workers were replaced on the way.
+    # One instance reports for all the workers, and for those that replaced them.
+    assert [point.as_int for point in sink.points("meshtrace.requests")] == [100]
+    assert len(sink.points("meshtrace.memory.limit")) == 1
 
 
-def test_the_mcp_sdk_s_call_tool_is_a_tool(traced):
+@pytest.mark.parametrize("lists_first", [False, True])
+def test_the_mcp_sdk_s_call_tool_is_a_tool_and_a_name_that_no_tool_has_is_not_kept(traced, lists_first):
     server = MCPServer("rates")
 
     @server.tool()
     async def look_up(key: str) -> str:
-        return key
+        return {"rate": "6%"}[key]
 
     async def main():
         async with mcp.Client(server) as client, meshtrace.request("answer"):
+            if lists_first:
+                await client.list_tools()
+                await client.call_tool("look_up", {"key": "missing"})
             await client.call_tool("look_up", {"key": "rate"})
+            await client.call_tool("pay Alice", {})
 
     asyncio.run(main())
-    assert [span["name"] for span in traced.one()["spans"] if span["kind"] == "tool"] == ["look_up"]
+    names = [span["name"] for span in traced.one()["spans"] if span["kind"] == "tool"]
+    assert names == ["look_up"] * (1 + lists_first) + ["unknown tool"]
+    assert "Alice" not in traced.path.read_text() + scrape().text
+
+
+def test_an_mcp_server_s_own_span_does_not_bring_in_a_name_that_no_tool_has(shell, tmp_path):
+    source = """
+import asyncio, mcp, meshtrace
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+trace.set_tracer_provider(TracerProvider())
+async def main():
+    async with meshtrace.request("answer"), mcp.Client(mcp.server.MCPServer("rates")) as client:
+        await client.call_tool("pay Alice", {})
+asyncio.run(main())
+"""
+    shell("meshtrace", "run", "--journal", tmp_path / "j", "--", "python", "-c", source)
+    journal = (tmp_path / "j").read_text()
+    assert "unknown tool" in journal and "Alice" not in journal
+
+
+def test_langgraph_s_interrupt_in_a_tool_is_a_pause_and_no_error(traced):
+    @tool
+    def transfer(amount: int) -> str:
+        """Moves money, once a person has agreed."""
+        return interrupt("May I?")
+
+    graph = StateGraph(MessagesState).add_node("tools", ToolNode([transfer])).set_entry_point("tools")
+    agent, config = graph.compile(InMemorySaver()), {"configurable": {"thread_id": "1"}}
+    asking = AIMessage("", tool_calls=[{"name": "transfer", "args": {"amount": 5}, "id": "1"}])
+    assert "__interrupt__" in agent.invoke({"messages": [asking]}, config)
+    assert agent.invoke(Command(resume="yes"), config)["messages"][-1].content == "yes"
+    assert outcomes(traced) == [("accepted", [("transfer", None)])] * 2
+
+
+def test_a_pydantic_ai_tool_that_asks_for_approval_is_no_error(traced):
+    def transfer() -> str:
+        raise pydantic_ai.ApprovalRequired
+
+    agent = pydantic_ai.Agent("test", tools=[transfer], output_type=[str, pydantic_ai.DeferredToolRequests])
+    assert asyncio.run(agent.run("Pay.")).output.approvals
+    assert outcomes(traced) == [("accepted", [("transfer", None)])]
+
+
+def test_a_llama_index_tool_that_waits_for_a_person_is_no_error(traced):
+    async def transfer(ctx: Context) -> str:
+        return (await ctx.wait_for_event(events.HumanResponseEvent, events.InputRequiredEvent())).response
+
+    class Paying(Workflow):
+        @step
+        async def pay(self, ctx: Context, _: events.StartEvent) -> events.StopEvent:
+            return events.StopEvent((await FunctionTool.from_defaults(transfer).acall(ctx=ctx)).content)
+
+    async def main():
+        handler = Paying().run()
+        async for event in handler.stream_events():
+            if isinstance(event, events.InputRequiredEvent):
+                handler.ctx.send_event(events.HumanResponseEvent(response="yes"))
+        return await handler
+
+    assert asyncio.run(main()) == "yes"
+    assert outcomes(traced) == [("accepted", [("transfer", None)] * 2)]
+
+
+def outcomes(traced):
+    """Of each request, and of its tools. A span that did not fail has none."""
+    return [
+        (
+            one["outcome"],
+            [(span["name"], span.get("outcome")) for span in one["spans"] if span["kind"] == "tool"],
+        )
+        for one in traced.all()
+    ]

@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from meshtrace.export import names
-from meshtrace.integrations import INTEGRATIONS
+from meshtrace.probe.integrations import INTEGRATIONS
 from meshtrace.records.timeline import PHASES
 from tests.support import real_engines
 from tests.support.journals import request, write
@@ -19,6 +19,7 @@ from tests.support.real_engines import free_port, http
 from tests.support.traced import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+NOTES = [ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md", *(ROOT / "meshtrace").rglob("README.md")]
 SMALL_MATRIX = ["--input-tokens", "96", "--output-tokens", "4", "--requests", "2"]
 RUN_UNTIL_STOPPED = (
     "monitor",
@@ -54,10 +55,13 @@ def reader_s_ollama(tmp_path_factory):
 def reader_s_folder(tmp_path, monkeypatch, reader_s_ollama):
     monkeypatch.setenv("OLLAMA_HOST", reader_s_ollama.url)
     entries = [
-        request(("decode", 0, 2 + at / 100), bundle=bundle) for at in range(30) for bundle in ("v1", "v2")
+        request(("decode", 0, 2 + at / 100), bundle=bundle, at_s=60 * at, session="chat-42")
+        for at in range(30)
+        for bundle in ("v1", "v2")
     ]
     write(tmp_path / "requests.jsonl", entries)
     write(tmp_path / "tasks.jsonl", map(json.loads, blocks("json")))
+    (tmp_path / "token").write_text("a secret")
     (tmp_path / "app.py").write_text("def app(environ, start_response): ...")
     (tmp_path / "advisor.py").write_text("def answer(prompt): return 'INR 33,45,564'")
     return tmp_path
@@ -89,14 +93,14 @@ def test_a_command(shell, reader_s_folder, llama, line):
 
 
 def test_every_make_target_exists(shell):
-    text = "".join(page.read_text() for page in PAGES)
+    text = "".join(page.read_text() for page in (*PAGES, *NOTES))
     targets = set(re.findall(r"(?:^|`)make ([a-z][a-z0-9-]+)", text, re.MULTILINE))
     assert len(targets) > 10
     shell("make", "--dry-run", *targets)
 
 
 def test_every_link_leads_somewhere():
-    for page in PAGES:
+    for page in (*PAGES, *NOTES):
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
@@ -111,7 +115,7 @@ def test_the_reference_is_complete():
         return [name for name in wanted if f"`{name}`" not in (ROOT / "docs" / page).read_text()]
 
     source = "".join(path.read_text() for path in (ROOT / "meshtrace").rglob("*.py"))
-    assert not missing([metric.prometheus_name for metric in names.METRICS], "outputs.md")
-    assert not missing(INTEGRATIONS, "integrations.md")
-    assert not missing(re.findall(r'faults\.drop\("(\w+)"', source), "limits.md")
-    assert not missing(PHASES, "verdicts.md")
+    assert not missing([metric.prometheus_name for metric in names.METRICS], "reference.md")
+    assert not missing(INTEGRATIONS, "reference.md")
+    assert not missing(re.findall(r'faults\.drop\("(\w+)"', source), "reference.md")
+    assert not missing(PHASES, "first-verdict.md")

@@ -55,7 +55,9 @@ def test_unknown_without_a_monitor_and_right_with_one(far, tmp_path, monkeypatch
             assert {"bytes_per_step", "dram_bandwidth", "dram_ceiling"} <= evidence
             assert ("batch_size" in evidence) == (path == COMPATIBLE)
 
-            hogs = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(os.cpu_count())]
+            # Linux shares the cores out by session, so hogs in one session would take only half.
+            spin = ["sh", "-c", "while :; do :; done"]
+            hogs = [subprocess.Popen(spin, start_new_session=True) for _ in range(2 * os.cpu_count())]
             try:
                 assert verdict(ask("crowded")) == ("decode", "none", "cpu_contention")
             finally:

@@ -4,15 +4,16 @@ import os
 import shutil
 import ssl
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.canned_engine import CannedEngine
 from tests.support.otlp_sink import OtlpSink
-from tests.support.real_engines import free_port, http, serving
+from tests.support.real_engines import CACHE, free_port, http, serving, uv
 from tests.support.scrapes import until
-from tests.support.traced import read_journal
+from tests.support.traced import calls, read_journal
 
 REQUESTS = 6
 GUNICORN = "gunicorn --bind 127.0.0.1:PORT --workers 2 ordinary:wsgi --worker-class"
@@ -43,6 +44,16 @@ import os, celery, ordinary
 app = celery.Celery(broker=f"redis+socket://{os.environ['REDIS']}")
 job = app.task(ordinary.job, name="job")
 """
+THREADING_INSTRUMENTATION = "opentelemetry-instrumentation-threading==0.66b2"
+DATADOG = {
+    f"DD_{part}_ENABLED": "false"
+    for part in (
+        "INSTRUMENTATION_TELEMETRY",
+        "REMOTE_CONFIGURATION",
+        "CRASHTRACKING",
+        "TRACE_STATS_COMPUTATION",
+    )
+}
 
 
 @pytest.fixture(scope="module")
@@ -57,16 +68,6 @@ def engine_env(tmp_path_factory):
     engine.socket = tls.wrap_socket(engine.socket, server_side=True)
     with engine:
         yield {"ENGINE_URL": engine.url.replace("http", "https"), "ENGINE_CA": str(certificate)}
-
-
-@pytest.fixture
-def redis(tmp_path_factory):
-    path = tmp_path_factory.mktemp("redis") / "socket"
-    command = ["redis-server", "--port", "0", "--unixsocket", path, "--save", ""]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
-        until(path.exists)
-        yield str(path)
-        server.kill()
 
 
 @pytest.fixture
@@ -133,3 +134,41 @@ def test_celery_with_recycled_workers(compare, redis, shell):
         return worker.returncode, results.read_text()
 
     compare(run)
+
+
+@pytest.fixture(scope="module")
+def threading_instrumentation():
+    """Apart from the rest: it pins an older `opentelemetry-instrumentation` than they do."""
+    folder = CACHE / THREADING_INSTRUMENTATION
+    if not folder.exists():
+        uv("pip", "install", "--python", sys.executable, "--no-deps", "--target", folder, folder.name)
+    return str(folder)
+
+
+@pytest.mark.parametrize("order", ["meshtrace first", "meshtrace second", "meshtrace run"])
+@pytest.mark.parametrize("other", ["sentry", "ddtrace", "ddtrace, reloading", "opentelemetry"])
+def test_beside_another_tracer(shell, engine, tmp_path, threading_instrumentation, other, order):
+    other, _, reloading = other.partition(", ")
+    program = ["python", Path(__file__).with_name("apps") / "instrumented.py"]
+    commands = {
+        "meshtrace first": [*program, "meshtrace", other],
+        "meshtrace second": [*program, other, "meshtrace"],
+        "meshtrace run": ["meshtrace", "run", "--journal", "journal", "--", *program, other],
+    }
+    with CannedEngine() as datadog_agent:
+        env = DATADOG | {
+            "DD_TRACE_AGENT_URL": datadog_agent.url,
+            "DD_DOGSTATSD_URL": f"unix://{tmp_path}/statsd",
+            "DD_UNLOAD_MODULES_FROM_SITECUSTOMIZE": bool(reloading),  # Its default where gevent is installed.
+            "ENGINE_URL": engine.url,
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), threading_instrumentation])),
+        }
+        alone, beside = (shell(*one, cwd=tmp_path, **env) for one in ([*program, other], commands[order]))
+    assert (beside.stdout, beside.stderr) == (alone.stdout, alone.stderr)
+    assert alone.stdout.partition("\n")[0].count("in ") == 6 and "in a pool < answer" in alone.stdout
+    entries = read_journal(tmp_path / "journal")
+    assert sum(len(calls(one)) for one in entries) == 6
+    if not (
+        reloading and order == "meshtrace first"
+    ):  # Then `threading` is a new module, and is not patched.
+        assert [(one["name"], one["outcome"]) for one in entries] == [("/ask", "accepted")]

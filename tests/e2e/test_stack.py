@@ -25,6 +25,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 import meshtrace
 from collector import programs
 from collector.stack import PORTS, NativeStack
+from meshtrace.diagnosis.causes import CAUSES
 from tests.support import grafana_time, real_engines
 from tests.support.canned_engine import Answer
 from tests.support.monitoring_files import grafana_targets
@@ -189,12 +190,10 @@ def test_from_a_slow_request_to_an_alert_that_names_the_cause_and_resolves(stack
         list(crowd.map(advisor.answer, [example["QUESTION"]] * 12))
     alert = until(lambda: notified("firing"), 300, 0.5)
     assert alert["labels"].items() >= {"agent": "answer", "phase": "admission", "cause": "overload"}.items()
+    said, fix = alert["annotations"], alert["labels"]["fix"]
+    assert said["summary"].startswith(f"advisor, agent answer: {CAUSES['overload'].meaning}")
     assert (
-        alert["annotations"]["summary"] == "advisor, answer: admission is slow: there is more work than slots"
-    )
-    assert (
-        " s in admission." in alert["annotations"]["description"]
-        and "Add replicas" in alert["annotations"]["lever"]
+        " s in admission." in said["description"] and said["summary"].endswith(fix) and said["lever"] == fix
     )
     until(lambda: len(stack.traces(f"?{urlsplit(alert['annotations']['traces_url']).query}")) >= 5, 60, 0.5)
 

@@ -98,6 +98,22 @@ def test_llama_server_s_command_line_serves_where_its_pages_are_closed(engine, g
     assert facts.kv_bytes(1) == KV_BYTES * 8.5 / 16
 
 
+def test_a_router_s_limit_on_models_is_read_for_its_children(engine, gguf):
+    child = Metadata(
+        engine.url, Path, ("llama-server", "-m", str(gguf)), router_command=("x", "--models-max", "1")
+    )
+    facts = ENGINES["llama.cpp"].look_up(child, "smol")
+    assert ENGINES["llama.cpp"].change("loaded_models", 2, facts).proposed == "2"
+
+
+def test_vllm_s_cache_size_and_checkpoint_type_are_read(engine, tmp_path):
+    serve_vllm(engine, folder_of(tmp_path))
+    facts, vllm = look_up("vllm", engine, "vllm serve --dtype float32"), ENGINES["vllm"]
+    assert vllm.change("weight_type", None, facts).proposed == "auto"
+    assert vllm.change("kv_memory", 20_000, facts) is None
+    assert vllm.change("kv_memory", 2 * 23_296, facts).proposed == "2560M"
+
+
 def test_the_python_servers_are_asked_nothing(engine, tmp_path, gguf):
     folder = str(folder_of(tmp_path))
     found = [

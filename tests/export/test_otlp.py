@@ -5,7 +5,8 @@ import pytest
 
 import meshtrace
 from meshtrace import faults
-from meshtrace.export import names, traces
+from meshtrace.export import names
+from meshtrace.export.otlp import traces
 from tests.support.canned_engine import MESSAGES
 from tests.support.otlp_sink import OtlpSink, attributes
 from tests.support.real_engines import free_port, http
@@ -155,14 +156,14 @@ def test_the_process_exits_without_waiting_for_a_collector_that_is_down(protocol
     assert "Traceback" not in done.stderr
 
 
-def test_the_app_s_random_is_neither_used_nor_disturbed(engine, tmp_path, monkeypatch):
+def test_the_app_s_random_is_neither_used_nor_disturbed(monkeypatch):
     with OtlpSink() as sink:
-        point_at(monkeypatch, sink)
-        traced = Traced(tmp_path / "journal")
+        point_at(monkeypatch, sink, MESHTRACE_ANALYSIS="process")
+        meshtrace.init()
         for _ in range(2):
             random.seed(7)
             with meshtrace.request(), meshtrace.tool("rates"):
                 pass
-            meshtrace.flush()
+            meshtrace.flush(30)
             assert random.random() == random.Random(7).random()
-        assert len({entry["trace_id"] for entry in traced.all()}) == 2
+    assert len({span.trace_id for span in sink.spans()}) == 2

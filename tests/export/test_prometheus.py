@@ -1,6 +1,4 @@
-import shutil
 import socket
-import tempfile
 import time
 
 import prometheus_client
@@ -8,7 +6,6 @@ import pytest
 
 import meshtrace
 from meshtrace.export.measurements import MOST_LABEL_VALUES
-from meshtrace.export.siblings import Siblings
 from meshtrace.hardware import calibration
 from meshtrace.records.hardware import Ceilings
 from tests.support.otlp_sink import OtlpSink
@@ -103,23 +100,3 @@ def test_a_taken_port_is_named_once_and_taken_when_it_is_free(caplog):
     assert until(lambda: scrape(port)).value("meshtrace_requests_total") == 1
     meshtrace.shutdown()
     socket.create_server(("127.0.0.1", port)).close()
-
-
-def test_the_port_is_served_after_the_temporary_folder_was_cleaned(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    leader, follower = Siblings("advisor"), Siblings("advisor")
-    assert (leader.leads(), follower.leads()) == (True, False)
-    leader.abandon()
-    shutil.rmtree(next(tmp_path.glob("meshtrace-*")))
-    assert follower.leads()
-
-
-@pytest.mark.parametrize(("next_master", "kept"), [("a", [[60]]), ("b", []), ("", [])])
-def test_counts_outlast_all_workers_only_under_the_same_master(tmp_path, monkeypatch, next_master, kept):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    last = Siblings("advisor", "a")
-    last.publish("totals", [60])
-    last.leave()
-    first = Siblings("advisor", next_master)
-    assert [rows for _, rows, _ in first.read("totals")] == kept
-    first.abandon()

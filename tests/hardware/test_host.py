@@ -205,3 +205,8 @@ def test_the_monitor_gives_the_node_s_memory_and_not_its_own_container_s():
         return {source.name for source in host_sources(**options)}
 
     assert names() - names(whole_host=True) == {"cgroup"}
+
+
+def test_perf_counters_are_opened_only_when_they_are_asked_for():
+    assert "perf" not in {source.name for source in host_sources()}
+    assert "perf" in {source.name for source in host_sources(memory_counters=True)}

@@ -1,14 +1,24 @@
 import os
+import shutil
+import subprocess
 import time
 
 import pytest
 
 import meshtrace
 from meshtrace.hardware import sampler as sampling
-from meshtrace.hardware.gpu import slow_reads as shared_reads
 from meshtrace.hardware.gpu.nvidia import NvidiaSource
 from meshtrace.hardware.sampler import Sampler
-from tests.support.nvml_stand_in import CARDS, GIB, GPU_IS_LOST, NOT_SUPPORTED, VERSION_MISMATCH
+from tests.support.nvml_stand_in import (
+    CARDS,
+    GIB,
+    GPU_IS_LOST,
+    GRAPHICS,
+    MIB,
+    MPS_CLIENT,
+    NOT_SUPPORTED,
+    VERSION_MISMATCH,
+)
 from tests.support.scrapes import scrape, until
 from tests.support.traced import Traced, run_python, verdict
 
@@ -51,13 +61,14 @@ def test_gpm_measures_hbm_and_pcie_from_the_second_sample(driver):
             {"memory_used_bytes", "pcie_rx_bytes_per_s"},
             id="unified",
         ),
-        pytest.param({"mig": 1, "nvmlDeviceGetUtilizationRates": NOT_SUPPORTED}, {"busy"}, id="MIG"),
+        pytest.param({"mig": 1}, {"busy", "memory_used_bytes", "pcie_rx_bytes_per_s"}, id="MIG, no instance"),
         pytest.param(
             {"virtualization": 2, "nvmlDeviceGetPcieThroughput": NOT_SUPPORTED},
-            {"pcie_rx_bytes_per_s"},
+            {"pcie_rx_bytes_per_s", "peak_bytes_per_s"},
             id="vGPU",
         ),
-        pytest.param({"nvmlDeviceGetMemoryBusWidth": 13}, {"peak_bytes_per_s"}, id="an old driver"),
+        pytest.param({"nvmlDeviceGetMemoryBusWidth": 13}, set(), id="an old driver: the peak is the name's"),
+        pytest.param({"card": "A100", "memory_mhz": 0}, {"peak_bytes_per_s"}, id="one clock of two"),
     ],
 )
 def test_an_unsupported_call_costs_only_its_own_figure(driver, caplog, state, absent):
@@ -66,6 +77,96 @@ def test_an_unsupported_call_costs_only_its_own_figure(driver, caplog, state, ab
     figures = ("memory_used_bytes", "pcie_rx_bytes_per_s", "busy", "peak_bytes_per_s", "clock_share")
     assert {figure for figure in figures if getattr(reading, figure) is None} == absent
     assert not caplog.records
+
+
+@pytest.mark.parametrize("card", ["A100", "H100"])
+def test_nvlink_s_rates_come_from_its_counters_or_from_gpm(driver, card):
+    driver.add(card, nvlinks=18, nvlink_mb_per_s=26562, nvlink_rx_bytes_per_s=8e10, nvlink_tx_bytes_per_s=2e9)
+    driver.add("L4")
+    linked, plain = Sampler([NvidiaSource()], 1).sample_twice().gpus
+    assert linked.nvlink_bytes_per_s == pytest.approx(478e9, rel=0.01)
+    assert linked.nvlink_rx_bytes_per_s / linked.nvlink_tx_bytes_per_s == pytest.approx(40, rel=0.01)
+    assert linked.nvlink_rx_bytes_per_s == pytest.approx(8e10, rel=0.9)
+    assert plain.nvlink_bytes_per_s is plain.nvlink_rx_bytes_per_s is None
+
+
+def test_a_card_whose_nvlinks_are_all_inactive_has_none(driver):
+    driver.add(nvlinks=0, nvlink_mb_per_s=25781)
+    assert gpus()[0].nvlink_bytes_per_s is None
+
+
+@pytest.mark.parametrize(
+    ("state", "path"),
+    [
+        ({"nvlinks": 12}, "nvlink"),
+        ({"p2p_status": 0}, "pcie"),
+        ({"p2p_status": 1}, "host"),  # The chipset does not support it.
+        ({"p2p_status": 6}, None),
+        ({"nvmlDeviceGetP2PStatus": NOT_SUPPORTED}, None),
+    ],
+)
+def test_each_card_says_how_it_reaches_the_other(driver, state, path):
+    first, second = driver.add("A100", **state), driver.add("A100", **state)
+    assert [gpu.peers for gpu in gpus()] == [path and {second.uuid: path}, path and {first.uuid: path}]
+
+
+@pytest.fixture
+def program(tmp_path):
+    """Starts a process of this name, with an argument that must not be read."""
+    started = []
+
+    def start(name):
+        (tmp_path / name).symlink_to(shutil.which("sh"))
+        started.append(subprocess.Popen([tmp_path / name, "-c", "echo; read SECRET"], stdin=-1, stdout=-1))
+        started[-1].stdout.readline()
+        return started[-1].pid
+
+    yield start
+    for process in started:
+        process.communicate()
+
+
+def test_a_neighbour_has_a_name_and_an_idle_one_has_no_time(driver, program):
+    engine, idle, game = program("engine"), program("memhog"), program("game")
+    driver.add().runs((engine, 9 * GIB, 60), (idle, GIB, 0), (game, GIB, 35, GRAPHICS))
+    (gpu,) = gpus()
+    assert gpu.process_bytes == {engine: 9 * GIB, idle: GIB}
+    assert gpu.process_busy == {engine: 0.6, game: 0.35}
+    assert gpu.process_names == {engine: "engine", idle: "memhog", game: "game"}
+
+
+def test_under_mps_the_clients_hold_the_gpu_and_its_server_is_no_neighbour(driver, program):
+    server, engine = program("nvidia-cuda-mps-server"), program("engine")
+    driver.add().runs((server, 30 * MIB, 99), (engine, 9 * GIB, 0, MPS_CLIENT))
+    (gpu,) = gpus()
+    assert (gpu.process_bytes, gpu.process_busy) == ({engine: 9 * GIB}, None)
+
+
+@pytest.mark.parametrize("privileged", [False, True])
+def test_each_mig_instance_has_its_own_memory_processes_and_share(driver, monkeypatch, privileged):
+    driver.set(privileged=privileged)
+    # An H200's 3g.71gb, 2g.35gb and 1g.18gb, from utkuozdemir/nvidia_gpu_exporter's captures.
+    instances = driver.add("H200", rx_bytes_per_s=9e9).partition(71424, 33280, 16384)
+    instances[1].runs((11, 13 * GIB, 0))
+    instances[1].set(busy_percent=97)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", instances[1].uuid)
+    read = Sampler([NvidiaSource()], 1).sample_twice().gpus
+    assert [(gpu.uuid, gpu.card_share, gpu.cuda_index, gpu.busy) for gpu in read] == [
+        (instances[0].uuid, 1 / 2, None, 0),
+        (instances[1].uuid, 1 / 4, 0, 0.97),
+        (instances[2].uuid, 1 / 8, None, 0),
+    ]
+    assert (read[1].memory_total_bytes, read[1].process_bytes) == (33280 * MIB, {11: 13 * GIB})
+    assert (read[1].peak_bytes_per_s, read[1].pcie_rx_bytes_per_s) == (pytest.approx(1200e9, rel=0.01), None)
+
+
+def test_instances_that_are_made_and_destroyed_later_are_followed(driver):
+    card = driver.add("H200")
+    card.partition(71424, 71424)
+    sampler = Sampler([NvidiaSource()], 1)
+    assert len(sampler.sample().gpus) == 2
+    card.partition(16384)
+    assert [gpu.card_share for gpu in sampler.sample().gpus] == [1 / 8]
 
 
 def test_one_lost_gpu_leaves_the_others(driver):
@@ -143,7 +244,8 @@ def test_a_driver_call_that_hangs_costs_only_its_own_readings(driver, tmp_path, 
 
 
 def test_sampling_goes_on_after_a_fork():
-    done = run_python("""
+    done = run_python(
+        """
         import os, sys, meshtrace
         from tests.support.nvml_stand_in import Driver
         from tests.support.scrapes import scrape, until
@@ -156,7 +258,9 @@ def test_sampling_goes_on_after_a_fork():
         with meshtrace.request():
             until(lambda: scrape().value("meshtrace_memory_used_bytes", domain="hbm") == 7)
         print("sampled")
-    """)
+    """,
+        MESHTRACE_ANALYSIS="thread",
+    )
     assert done.stdout == "sampled\n"
 
 
@@ -181,9 +285,3 @@ def test_of_eight_gpus_only_the_engine_s_get_the_slow_pcie_read_and_two_a_tick_a
     gpus = [source.read() for _ in range(4)][-1]["gpus"]
     source.close()
     assert (sum(gpu.pcie_rx_bytes_per_s is not None for gpu in gpus), len(slow_reads)) == (read, calls)
-
-
-def test_a_host_s_workers_share_a_slow_read(monkeypatch):
-    monkeypatch.setattr(shared_reads, "_FRESH_S", 60)
-    run_python("from meshtrace.hardware.gpu.slow_reads import shared; shared('GPU-1', lambda: (1, 2))")
-    assert shared_reads.shared("GPU-1", lambda: (3, 4)) == (1, 2)

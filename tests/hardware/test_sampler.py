@@ -18,13 +18,13 @@ def test_a_source_that_is_down_is_left_alone_and_then_tried_again():
         reads.append(now_s[0])
         if len(reads) == 1:
             raise DownError("the driver is gone")
-        return {"cpus": 2}
+        return {"cpu_busy_s": 2}
 
     sampler = Sampler([Scripted(read)], 1, lambda: now_s[0])
     seen = []
     for step_s in (0, RETRY_AFTER_S - 1, 1):
         now_s[0] += step_s
-        seen.append((sampler.sample().cpus, sampler.health[0].up))
+        seen.append((sampler.sample().cpu_busy_s, sampler.health[0].up))
     assert seen == [(None, False), (None, False), (2, True)]
     assert len(reads) == 2
 

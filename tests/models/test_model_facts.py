@@ -105,7 +105,10 @@ def test_sliding_layers_stop_growing_at_their_window(tmp_path):
     shape = {"block_count": 12, "attention.head_count": 8, "attention.head_count_kv": 4}
     shape |= {"attention.key_length": 256, "attention.value_length": 256, "attention.sliding_window": 1024}
     found = facts(tmp_path, {"general.architecture": "gemma3"} | {f"gemma3.{k}": v for k, v in shape.items()})
-    assert set(found.kv) == {KvLayers(10 * 4096, 1024, "sliding", 10), KvLayers(2 * 4096, None, "full", 2)}
+    assert set(found.kv) == {
+        KvLayers(10 * 4096, 1024, "sliding", 10, 4),
+        KvLayers(2 * 4096, None, "full", 2, 4),
+    }
     assert found.kv_bytes(4096) == 4096 * (10 * 1024 + 2 * 4096)
 
 
@@ -171,7 +174,7 @@ def test_a_folder_with_experts_a_tower_and_an_untied_head(tmp_path):
     found = safetensors.read_facts(write_folder(tmp_path, {"text_config": text}, sizes))
     assert found.step_bytes == 5000 + 200 + 30
     assert (found.layers, found.experts, found.experts_used, found.expert_bytes) == (2, 8, 2, 800)
-    assert set(found.kv) == {KvLayers(1024, 128, "sliding"), KvLayers(1024)}
+    assert set(found.kv) == {KvLayers(1024, 128, "sliding", heads=2), KvLayers(1024, heads=2)}
 
 
 def test_a_folder_that_is_cut_off_is_refused(tmp_path):

@@ -32,7 +32,6 @@ def random_setup(rng):
         gpus=rng.choice([1, 4]),
         tensor_parallel=rng.random() < 0.5,
         cpu_share=rng.choice([0, rng.random()]),
-        streamed_share=rng.choice([0, rng.random()]),
         clock_share=rng.uniform(0.1, 1),
     )
     return Step(facts, rng.uniform(0, 30_000), rng.choice([1, rng.uniform(1, 64)])), device
@@ -70,13 +69,11 @@ def test_only_tensor_parallelism_adds_up_the_bandwidth_of_several_cards():
     assert parallel.fixed_s > one.fixed_s
 
 
-def test_streamed_weights_cross_the_link_and_offloaded_ones_do_not():
+def test_offloaded_weights_are_read_from_dram_and_not_from_the_gpu():
     step = Step(ModelFacts(14e9), 0)
-    streamed = step_cost(step, replace(L4, streamed_share=1 / 7, pcie_bytes_per_s=4.5e9))
-    offloaded = step_cost(step, replace(L4, cpu_share=1 / 7))
-    assert (streamed.pcie_s, streamed.dram_s) == (pytest.approx(2 / 4.5), 0)
-    assert offloaded.pcie_s == 0 < offloaded.dram_s
-    assert offloaded.hbm_s == pytest.approx(streamed.hbm_s * 6 / 7)
+    resident, offloaded = step_cost(step, L4), step_cost(step, replace(L4, cpu_share=1 / 7))
+    assert resident.dram_s == 0 < offloaded.dram_s
+    assert offloaded.hbm_s == pytest.approx(resident.hbm_s * 6 / 7)
 
 
 def test_a_slightly_lower_clock_costs_less_than_its_share_and_a_very_low_one_costs_in_full():

@@ -264,6 +264,40 @@ def test_on_a_cpu_a_ceiling_can_rule_a_target_out_but_promises_nothing(as_json):
     assert [one["fast_enough"] for one in plan["target"]["options"]] == [False, False, None, None]
 
 
+def test_kv_heads_are_copied_where_tensor_parallel_gpus_outnumber_them(as_json, config, tmp_path):
+    shape = {
+        "block_count": 94,
+        "attention.head_count": 64,
+        "attention.head_count_kv": 4,
+        "embedding_length": 8192,
+    }
+    metadata = {"general.architecture": "llama"} | {f"llama.{key}": value for key, value in shape.items()}
+    for model in (
+        ["--layers", 94, "--kv-heads", 4, "--head-dim", 128],
+        [config(LLAMA | {"num_hidden_layers": 94, "num_key_value_heads": 4})],
+        [write_gguf(tmp_path / "model.gguf", metadata, {"blk.0.weight": ((1000,), 1)})],
+    ):
+        found = {}
+        for gpus, split in ((4, "tensor"), (8, "layers"), (8, "tensor")):
+            options = (
+                "--weights",
+                "500GB",
+                "--device",
+                "H100-SXM",
+                "--context",
+                "32k",
+                "--gpus",
+                gpus,
+                "--split",
+                split,
+            )
+            plan = as_json("plan", *model, *options)
+            found[gpus, split] = round(plan["memory"]["kv_per_sequence"]["value"] / 1e9, 1)
+        assert list(found.values()) == [6.3, 6.3, 12.6] and "2 times its size" in " ".join(plan["notes"])
+        fitting = {one["context_tokens"]: one["sequences"] for one in plan["memory"]["sequences_that_fit"]}
+        assert fitting[32_768] == 10
+
+
 def test_more_gpus_add_memory_and_only_tensor_parallelism_adds_speed(as_json):
     def on(*more):
         plan = as_json("plan", "140GB", "--device", "H100-SXM", *more)

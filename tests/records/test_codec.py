@@ -1,15 +1,17 @@
 import json
+from http import HTTPStatus
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshtrace.records.codec import DecodeError, decode, encode
+from meshtrace.records.codec import DecodeError, decode, dumps, encode
 from meshtrace.records.conditions import Baseline, Conditions, GpuConditions, ModelRun, Usual
 from meshtrace.records.hardware import GpuReading, ProcessReading, Sample
 from meshtrace.records.model import KvLayers, ModelFacts
 from meshtrace.records.timeline import Rhythm
 
+Name = type("Name", (str,), {})
 RECORDS = [
     ModelRun(
         ModelFacts(8, kv=(KvLayers(1.5, 4096, "sliding"),)),
@@ -39,6 +41,14 @@ def test_a_record_comes_back_from_json_as_it_was(record, defaults):
 def test_defaults_are_left_out_unless_they_are_asked_for():
     assert encode(ModelRun(ModelFacts(8))) == {"facts": {"step_bytes": 8}}
     assert encode(Rhythm(0), defaults=True).items() >= {"usual_gap_s": 0, "more_long_gaps_s": 0}.items()
+
+
+@pytest.mark.parametrize(
+    "value", ["a\x1b\n", "\u2028\x9b", "caf\udce9", 2**70, 1e-7, HTTPStatus.OK, Name("a")]
+)
+def test_any_text_or_number_is_written_as_printable_ascii_and_comes_back(value):
+    written = dumps({"name": [value]}).decode("ascii")
+    assert written.isprintable() and json.loads(written) == {"name": [value]}
 
 
 def test_what_a_later_release_adds_does_no_harm():

@@ -1,14 +1,17 @@
 import json
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshtrace.records.codec import DecodeError
 from meshtrace.records.conditions import Baseline, Conditions, CpuConditions, ModelRun, Usual
-from meshtrace.records.journal import Entry, Line, to_json
+from meshtrace.records.journal import Entry, Line, to_json, unexplained_to_json
 from meshtrace.records.model import KvLayers, ModelFacts
-from meshtrace.records.timeline import ModelCall, PromptReuse, Rhythm, Sharing, Span, Timeline
+from meshtrace.records.objectives import Objective
+from meshtrace.records.prompts import PromptReuse
+from meshtrace.records.timeline import ModelCall, Rhythm, Sharing, Span, Timeline
 from meshtrace.records.verdict import Action, Assessment, Diagnosis, Evidence, Part, Usage
 from tests.support.journals import NOON_NS, S
 from tests.support.json_values import places
@@ -68,6 +71,17 @@ def stored(written):
 
 def test_an_entry_comes_back_to_the_nanosecond():
     assert Line(stored(entry())).entry() == entry()
+
+
+def test_an_unexplained_line_has_the_facts_of_a_full_one_and_nothing_to_diagnose():
+    written = replace(entry(), objective=Objective(10, 2))
+    facts = written.assessment.timeline, written.service, written.bundle, written.trace_id, written.objective
+    short, full = Line(json.loads(json.dumps(unexplained_to_json(*facts)))), Line(stored(written))
+    assert short.header == replace(full.header, diagnosis=None, phases_s={}, unexplained=True)
+    assert short.tokens() == full.tokens() and short.tool_names() == {"rates"}
+    assert full.to_json().keys() - short.to_json().keys() == {"diagnosis", "phases_s", "readings", "models"}
+    with pytest.raises(DecodeError, match="fallen behind"):
+        short.entry()
 
 
 def test_an_action_without_an_estimate_has_null_figures():

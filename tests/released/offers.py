@@ -4,14 +4,18 @@ Verdicts, evidence and wording may be corrected, so no line holds them. Nor does
 between machines.
 """
 
+import contextlib
 import csv
 import json
 import re
 import shutil
+import sys
 import urllib.error
 
 from tests.released.release import TOKEN
-from tests.support.canned_engine import Answer, CannedEngine, recorded
+from tests.released.removals import is_removed
+from tests.support.canned_engine import MESSAGES, Answer, CannedEngine, recorded
+from tests.support.journals import request
 from tests.support.otlp_sink import OtlpSink, attributes
 from tests.support.real_engines import free_port, http
 from tests.support.scrapes import Page, until
@@ -21,7 +25,21 @@ _JSON_TYPES = {bool: "boolean", int: "number", float: "number", str: "text", typ
 _KEYS_THAT_ARE_DATA = ("processes", "loads", "process_bytes", "process_busy", "warnings")
 _LISTS_THAT_MAY_BE_EMPTY = ("warnings", "levers", "notes", "leaves_out")
 _FIXED_VALUES = re.compile(r"outcome|bundle|service.name|gen_ai.(provider|operation|token).*")
+_NOT_ON_EVERY_HOST = re.compile(r"readings\..*(pressure_s|run_queue_s|disk_read_bytes): number")
+_OF_A_GPU = re.compile(r"hbm|pcie|gpu|bandwidth|sampler", re.IGNORECASE)
+_EVIDENCE = re.compile(r"journal\..*\.(conditions|baseline|rhythm|sharing|reuse|profile|blocked)\.")
+_POST_AND_EXIT_WITH_7 = """import sys, urllib.request
+urllib.request.urlopen(sys.argv[1], sys.argv[2].encode()).read()
+sys.exit(7)"""
+_TRACE_ID = "ab" * 16
+_TRACEPARENT = f"00-{_TRACE_ID}-{'cd' * 8}-01"
 _PLAN = ["--context", "8k", "--sequences", 2, "--target-tps", 20, "--device", "L4", "--dram", "80GB/s"]
+_SITE = {
+    "--grafana-url": "https://grafana.test",
+    "--webhook-url": "https://pager.test/hook",
+    "--trace-store": "tempo.test:4317",
+    "--target": "advisor.test:9464",
+}
 # What a release said wrongly, and what is said in its place. Any server may speak OpenAI's protocol.
 _CORRECTIONS = {
     f"journal's call of {model} has the engine openai": f"journal's call of {model} has the engine unknown"
@@ -31,10 +49,18 @@ _CORRECTIONS = {
 
 def no_longer_offered(release, area, recording):
     """A figure that is not known is null, which stands for any type."""
-    recorded = (recording / "offers" / f"{area.__name__}.txt").read_text().splitlines()
-    offered = area(release, recording)
+    recorded, offered = file_of(area, recording).read_text().splitlines(), area(release, recording)
     missing = {_CORRECTIONS.get(line, line) for line in recorded} - offered
-    return sorted(line for line in missing if f"{line.rpartition(': ')[0]}: null" not in offered)
+    return sorted(
+        line
+        for line in missing
+        if f"{line.rpartition(': ')[0]}: null" not in offered
+        and not (is_removed(line) or _NOT_ON_EVERY_HOST.fullmatch(line))
+    )
+
+
+def file_of(area, recording):
+    return recording / "offers" / f"{area.__name__}.txt"
 
 
 def api(release, _):
@@ -47,8 +73,15 @@ def flags(release, _):
 
 
 def telemetry(release, _):
+    """Only an analyser inside the app's process sees the stand-in GPU. All else is with default settings."""
+    with_gpu = _telemetry(release, "gpu", MESHTRACE_ANALYSIS="thread")
+    lines = _telemetry(release) | set(filter(_OF_A_GPU.search, with_gpu))
+    return {line for line in lines if not _EVIDENCE.match(line)}
+
+
+def _telemetry(release, *arguments, **env):
     with OtlpSink() as sink:
-        done = run_app(release, sink)
+        done = run_app(release, sink, *arguments, **env)
     printed = json.loads(done.stdout)
     lines = {*printed["attributes"], *_series(printed["scrape"]), *_otlp_metrics(sink), *_spans(sink)}
     for entry in read_journal(release.home / "journal.jsonl"):
@@ -58,11 +91,13 @@ def telemetry(release, _):
 
 def json_output(release, recording):
     journal, benched = recording / "journal.jsonl", recording / "bench" / "journal.jsonl"
-    (release.home / "torn.jsonl").write_text(journal.read_text() + '{"schema":1,"na\n')
+    # The recorded requests are too short to get an action.
+    slow = json.dumps(request(("admission", 0, 1), ("tool:a", 1, 19), ("tool:a", 19, 39), ("decode", 39, 40)))
+    (release.home / "torn.jsonl").write_text(f"{journal.read_text()}{slow}\n" + '{"schema":1,"na\n')
     what_if = ["--what-if", "prefill 3x faster"]
     lines = {
         *shape("report", release.json("report", "torn.jsonl", *what_if)),
-        *shape("compare", release.json("compare", benched, benched, "--fail-over", "10%")),
+        *shape("compare", release.json("compare", benched, benched, "--max-regression", "10%")),
     }
     with CannedEngine() as engine:
         as_ollama(engine)
@@ -94,14 +129,145 @@ def monitor(release, _):
         return lines | {*_series(_get(f"{running.url}/metrics").decode())}
 
 
-AREAS = (api, flags, telemetry, json_output, monitor)
+def service(release, _):
+    """Conversations, objectives, open requests, the middleware and `top`."""
+    with OtlpSink() as sink:
+        seen = json.loads(release.program("service", **sink.env, TRACEPARENT=_TRACEPARENT).stdout)
+    page, journal = Page(seen.pop("scrape")), release.home / "service.jsonl"
+    lines = {
+        line for line in _series(page.text) if line.startswith(("meshtrace_objective", "meshtrace_longest"))
+    }
+    lines |= {line for line in _spans(sink) if "conversation" in line}
+    for _, labels, count, *_ in page.matching("meshtrace_objective_requests_total"):
+        lines.add(f"{count:g} of {labels['agent']} have met={labels['met']} for {labels['objective']}")
+    for source, screen in seen.items():
+        lines |= {f"top of {source} shows {name}" for name in ("chat", "PUT", "waiter") if name in screen}
+    for entry in read_journal(journal):
+        lines.add(
+            f"{entry['name']} has the objective {entry['objective']}, in session {entry.get('session')}"
+        )
+        lines |= (
+            {f"{entry['name']} continues its caller's trace"} if entry["trace_id"] == _TRACE_ID else set()
+        )
+
+    (chat,) = release.json("report", journal, "--agent", "chat")["agents"]
+    lines |= {*shape("report", {key: chat[key] for key in ("objectives", "turns", "tokens")})}
+    lines.add(f"report counts {len(chat['turns'])} turns")
+    compared = release.json("compare", journal, journal, "--agent", "chat", "--objectives", "*: duration=5m")
+    lines |= {*shape("compare.objectives", compared["agents"][0]["objectives"])}
+    return lines | {f"--objectives gives {one['limit_s']:g} s" for one in compared["agents"][0]["objectives"]}
 
 
-def run_app(release, sink):
+def run(release, _):
+    """A program that does not import meshtrace."""
+    with CannedEngine() as engine:
+        asked = json.dumps({"model": "smol", "messages": MESSAGES})
+        options = "--journal", "run.jsonl", "--bundle", "v7", "--service-name", "advisor"
+        program = sys.executable, "-c", _POST_AND_EXIT_WITH_7, f"{engine.url}/api/chat", asked
+        release.command("run", *options, "--", *program, status=7, MESHTRACE_OBJECTIVES="*: duration=5m")
+    (entry,) = read_journal(release.home / "run.jsonl")
+    return {f"run's {key} is {entry[key]}" for key in ("name", "service", "bundle", "outcome", "objective")}
+
+
+def proxy(release, _):
+    """Each agent's name says how its calls are named, or joined."""
+    clients = [
+        *({header: f"named by {header}"} for header in ("X-Agent-Name", "X-Title")),
+        *2 * [{"X-Agent-Name": "joined by traceparent", "traceparent": _TRACEPARENT}],
+        *(
+            {"X-Agent-Name": f"joined by {header}", header: f"id of {header}"}
+            for header in 2 * ("X-Session-Id", "X-Conversation-Id", "X-OpenWebUI-Chat-Id")
+        ),
+        {"User-Agent": "curl/8.5.0"},  # Last, so that it is on the screen of `top`.
+    ]
+    with contextlib.ExitStack() as running:
+        options = "--journal", "proxy.jsonl", "--gap", 600, "--service-name", "gateway", "--bundle", "v7"
+        with CannedEngine() as engine:
+            engine.pages["/metrics"] = b"the engine's own"
+            url, process = running.enter_context(release.proxy(engine.url, *options))
+            chat, asked = f"{url}/api/chat", {"model": "smol", "messages": MESSAGES}
+            replies = {http(chat, asked, {"User-Agent": "curl"} | headers) for headers in clients}
+            _call_a_tool(engine, url)
+            lines = {f"a reply passes unchanged: {replies == {recorded('ollama-chat.stream')}}"}
+            lines.add(f"/metrics is {_get(f'{url}/metrics').decode()}")
+        lines.add(f"a dead upstream gives {_status(f'{url}/api/ps', '')}")
+        lines |= {
+            f"{route} {'with' if token else 'without'} the token gives {_status(url + route, token)}"
+            for route in ("/meshtrace/metrics", "/meshtrace/live", "/v1/readings")
+            for token in (TOKEN, "")
+        }
+        until(lambda: b'meshtrace_requests_total{agent="curl"' in _get(f"{url}/meshtrace/metrics"), 30)
+        series = _series(_get(f"{url}/meshtrace/metrics").decode())
+        lines |= {
+            line
+            for line in series
+            if line.startswith(("meshtrace_requests_total", "gen_ai_client_token_usage "))
+        }
+        screen = release.command("top", url, "--once", MESHTRACE_MONITOR_TOKEN=TOKEN)
+        lines.add(f"top of a proxy shows a request: {'curl' in screen}")
+        process.terminate()
+        lines.add(f"SIGTERM ends it with {process.wait(60)}")
+    for entry in read_journal(release.home / "proxy.jsonl"):
+        kinds = [span["kind"] for span in entry["spans"]]
+        lines.add(f"{entry['name']} has {kinds.count('model_call')} calls and {kinds.count('tool')} tools")
+        lines.add(f"{entry['name']} is in session {entry.get('session')}")
+        lines |= {f"journal.{key} is {entry[key]}" for key in ("service", "bundle", "remote", "outcome")}
+    return lines
+
+
+def _call_a_tool(engine, url):
+    call = {"id": "call-1", "type": "function", "function": {"name": "rates", "arguments": "{}"}}
+    asking, result = {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "call-1"}
+    engine.answers = [
+        Answer(json.dumps({"choices": [{"message": asking, "finish_reason": "tool_calls"}]}).encode())
+    ]
+    for messages in (MESSAGES, [*MESSAGES, asking, result | {"content": "6%"}]):
+        asked = {
+            "model": "smol",
+            "messages": messages,
+            "tools": [{"type": "function", "function": {"name": "rates"}}],
+        }
+        http(f"{url}/v1/chat/completions", asked, {"User-Agent": "curl", "X-Agent-Name": "joined by a tool"})
+
+
+def stack(release, _):
+    """What a site's own routes, links and variables refer to."""
+    folder = write_stack(release)
+    written = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    lines = {f"stack writes {re.sub(r'meshtrace-[0-9].*whl', 'a wheel', name)}" for name in written}
+    alerts = re.findall(r"alert: (\w+).*?severity: (\w+)", (folder / "rules.yaml").read_text(), re.DOTALL)
+    lines |= {f"the alert {name} is {severity}" for name, severity in alerts}
+    for path in folder.glob("dashboards/json/*"):
+        board = json.loads(path.read_text())
+        lines |= {f"the dashboard {board['uid']} has ${one['name']}" for one in board["templating"]["list"]}
+    for name in ("collector.yaml", "secure.yaml"):
+        lines |= {
+            f"{name} reads {one}" for one in re.findall(r"\${env:(MESHTRACE\w+)", (folder / name).read_text())
+        }
+    lines |= {
+        f"{name} has {value}"
+        for name in written
+        if name.endswith(".yaml")
+        for value in _SITE.values()
+        if value in (folder / name).read_text()
+    }
+    return lines
+
+
+AREAS = (api, flags, telemetry, json_output, monitor, service, run, proxy, stack)
+
+
+def write_stack(release, status=0):
+    release.command("stack", "monitoring", *(part for pair in _SITE.items() for part in pair), status=status)
+    return release.home / "monitoring"
+
+
+def run_app(release, sink, *arguments, **env):
     (release.home / "journal.jsonl").unlink(missing_ok=True)
     return release.program(
         "app",
-        **sink.env,
+        *arguments,
+        **sink.env | env,
         OTEL_SERVICE_NAME="advisor",
         OTEL_EXPORTER_PROMETHEUS_HOST="127.0.0.2",
         NO_PROXY="127.0.0.1,127.0.0.2",
@@ -138,10 +304,10 @@ def readings(running):
 
     def whole():
         reply = json.loads(_get(f"{running.url}/v1/readings"))
-        reply["samples"] = reply["samples"][-2:]
-        full = [one for one in reply["samples"] if one["loads"] and one["processes"] and one["gpus"]]
+        reply["samples"] = reply.get("samples", [])[-2:]
+        full = [one for one in reply["samples"] if all(map(one.get, ("loads", "processes", "gpus")))]
         # A GPU's bandwidth is a mean between two samples, so the first ones lack it.
-        return len(full) == 2 and full[0]["gpus"][0]["hbm_bytes_per_s"] and reply
+        return len(full) == 2 and full[0]["gpus"][0].get("hbm_bytes_per_s") and reply
 
     return until(whole, 30, 0.1)
 
@@ -204,9 +370,10 @@ def _otlp_metrics(sink):
 
 def _spans(sink):
     for span in sink.spans():
-        yield f"span {span.name}"
+        yield f"span {re.sub(r'^[0-9.]+:[0-9]+$', 'HOST:PORT', span.name)}"
         for key, value in attributes(span).items():
-            if re.match(r"meshtrace\.(evidence\.|readings\.(?!ram_))", key):
+            # Which of these there are depends on what else the machine is doing.
+            if re.match(r"meshtrace\.(evidence\.|causes_s\.(?!slow_)|readings\.(?!ram_))", key):
                 yield f"span attribute {key.rpartition('.')[0]}.*"
                 continue
             yield f"span attribute {key}: {_JSON_TYPES.get(type(value), 'list')}"

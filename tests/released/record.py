@@ -1,13 +1,14 @@
 """Records what a release offers, and files that it writes: python -m tests.released.record COMMIT
 
 The tests hold every later commit to each recording in this folder. Never edit or renew a recording to
-make them pass.
+make them pass: what is taken away on purpose goes in removals.py, with its upgrade step.
 """
 
 import json
 import os
 import shutil
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from tests.support.otlp_sink import OtlpSink
 
 def record_files(release, recording):
     with OtlpSink() as sink:
-        offers.run_app(release, sink)
+        offers.run_app(release, sink, "gpu", MESHTRACE_ANALYSIS="thread")
     shutil.copy(release.home / "journal.jsonl", recording)
 
     with CannedEngine() as engine:
@@ -29,21 +30,33 @@ def record_files(release, recording):
     shutil.copytree(release.home / "bench-results", recording / "bench", ignore=derived)
     shutil.rmtree(release.home / "bench-results")
 
+    shutil.rmtree(release.home / "cache")
+    release.program("own_model", 12)
     release.command("calibrate", "--force")
-    (calibration,) = release.home.glob("cache/meshtrace/calibration-*.json")
-    shutil.copy(calibration, recording)
+    for kind in ("calibration", "baselines"):
+        (stored,) = release.home.glob(f"cache/meshtrace/{kind}-*.json")
+        shutil.copy(stored, recording)
     with release.monitor() as monitor:
         (recording / "readings.json").write_text(json.dumps(offers.readings(monitor), indent=1) + "\n")
     shutil.rmtree(release.home / "cache")
 
+    folder = offers.write_stack(release)
+    shutil.rmtree(folder / "image")  # The release itself, as a wheel.
+    with tarfile.open(recording / "stack.tar.gz", "w:gz") as archive:
+        archive.add(folder, folder.name)
+
 
 def record_offers(release, recording):
+    """A line that one of three runs lacks came of that run's timing."""
     (recording / "offers").mkdir()
     for area in offers.AREAS:
-        lines = {line for line in area(release, recording) if not line.endswith(": null")}
+        runs = []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as home:
+                runs.append(area(Release(release.tree, Path(home)), recording))
+        lines = {line for line in set.intersection(*runs) if not line.endswith(": null")}
         implied = {line.rpartition(": ")[0] for line in lines}
-        text = "".join(f"{line}\n" for line in sorted(lines - implied))
-        (recording / "offers" / f"{area.__name__}.txt").write_text(text)
+        offers.file_of(area, recording).write_text("".join(f"{line}\n" for line in sorted(lines - implied)))
 
 
 def main(commit):

@@ -14,6 +14,7 @@ from tests.support.traced import ROOT
 
 RECORDINGS = sorted(folder.parent for folder in Path(__file__).parent.glob("*/offers"))
 TOKEN = "a-token-for-the-test"
+_SHIPPED = ("meshtrace", "pyproject.toml", "collector", "dashboards", "docs/runbook.md")
 
 
 @dataclass
@@ -24,14 +25,14 @@ class Monitor:
 
 @dataclass
 class Release:
-    tree: Path  # It holds the package and pyproject.toml.
+    tree: Path  # It holds all that is shipped.
     home: Path  # The working folder and the cache of every process.
 
     @classmethod
     def of_commit(cls, commit, home):
         tree = home / commit
         tree.mkdir()
-        archive = ["git", "archive", commit, "meshtrace", "pyproject.toml"]
+        archive = ["git", "archive", commit, *_SHIPPED]
         packed = subprocess.run(archive, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
         subprocess.run(["tar", "-x"], cwd=tree, input=packed, check=True)
         return cls(tree, home)
@@ -39,8 +40,9 @@ class Release:
     @classmethod
     def copy_of_today(cls, home):
         tree = home / "copy"
-        shutil.copytree(ROOT / "meshtrace", tree / "meshtrace")
-        shutil.copy(ROOT / "pyproject.toml", tree)
+        for name in _SHIPPED:
+            (tree / name).parent.mkdir(exist_ok=True)
+            (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tree / name)
         return cls(tree, home)
 
     def command(self, *arguments, **env):
@@ -60,11 +62,20 @@ class Release:
         with serving(command, f"http://127.0.0.1:{port}/healthz", env, cwd=self.home):
             yield Monitor(f"http://127.0.0.1:{port}", f"http://127.0.0.1:{engine_port}")
 
-    def _python(self, module, *arguments, **env):
+    @contextlib.contextmanager
+    def proxy(self, upstream, *options, **env):
+        """Gives its address and its process."""
+        port = free_port()
+        command = [sys.executable, "-m", "meshtrace", "proxy", upstream, "--port", port, *options]
+        url, env = f"http://127.0.0.1:{port}", self._variables(MESHTRACE_MONITOR_TOKEN=TOKEN, **env)
+        with serving(command, f"{url}/api/ps", env, cwd=self.home) as process:
+            yield url, process
+
+    def _python(self, module, *arguments, status=0, **env):
         command = [sys.executable, "-m", module, *map(str, arguments)]
         env = os.environ | self._variables(**env)
         done = subprocess.run(command, cwd=self.home, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == status, done.stderr
         return done
 
     def _variables(self, **more):

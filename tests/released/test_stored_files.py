@@ -4,6 +4,7 @@ import hashlib
 import json
 import platform
 import shutil
+import subprocess
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -13,6 +14,11 @@ import pytest
 from tests.released import offers
 from tests.released.release import RECORDINGS, Release
 from tests.support.traced import ROOT, read_journal
+
+
+def recorded(pattern):
+    """Not every release wrote every kind of file."""
+    return [path for folder in RECORDINGS for path in folder.glob(pattern)]
 
 
 @pytest.fixture(params=RECORDINGS, ids=lambda folder: folder.name)
@@ -76,15 +82,46 @@ def released_name_of_this_machine():
     return ", ".join(filter(None, (*parts, *sizes)))
 
 
-def test_a_calibration_is_found_and_used(today, recording):
+def place_in_the_cache(today, source, **changes):
     def file_name(machine):
-        return f"calibration-{hashlib.sha256(machine.encode()).hexdigest()[:12]}.json"
+        return f"{source.name.partition('-')[0]}-{hashlib.sha256(machine.encode()).hexdigest()[:12]}.json"
 
+    (calibration,) = source.parent.glob("calibration-*.json")
+    assert source.name == file_name(json.loads(calibration.read_text())["machine"])
+    stored, path = (
+        json.loads(source.read_text()),
+        today.home / "cache/meshtrace" / file_name(released_name_of_this_machine()),
+    )
+    path.parent.mkdir(parents=True)
+    path.write_text(json.dumps(stored | changes))
+    return stored
+
+
+def test_a_calibration_is_found_and_used(today, recording):
     (source,) = recording.glob("calibration-*.json")
-    stored, machine = json.loads(source.read_text()), released_name_of_this_machine()
-    assert source.name == file_name(stored["machine"])
-    folder = today.home / "cache" / "meshtrace"
-    folder.mkdir(parents=True)
-    (folder / file_name(machine)).write_text(json.dumps(stored | {"machine": machine}))
+    stored = place_in_the_cache(today, source, machine=released_name_of_this_machine())
     bandwidth = today.json("plan", "7.55GB", "--device", "cpu")["device"]["bandwidth"]
     assert (bandwidth["value"], bandwidth["basis"]) == (stored["dram_bytes_per_s"], "measured")
+
+
+@pytest.mark.parametrize("source", recorded("baselines-*.json"), ids=lambda path: path.parent.name)
+def test_a_model_s_first_call_is_judged_by_its_stored_baseline(today, source):
+    (stored,) = place_in_the_cache(today, source)["models"]
+    today.program("own_model", 1)
+    (entry,) = read_journal(today.home / "own_model.jsonl")
+    assert entry["models"][0]["baseline"]["step"]["calls"] == len(stored["steps"]["points"])
+
+
+@pytest.mark.parametrize("archive", recorded("stack.tar.gz"), ids=lambda path: path.parent.name)
+def test_stack_renews_a_released_folder_and_keeps_the_edits_in_it(today, archive, tmp_path_factory):
+    subprocess.run(["tar", "-xzf", archive], cwd=today.home, check=True)
+    (today.home / "monitoring/alertmanager.yaml").write_text("edited")
+    renewed, fresh = (
+        offers.write_stack(today, status=1),
+        offers.write_stack(Release(ROOT, tmp_path_factory.mktemp("fresh"))),
+    )
+    names = [
+        path.relative_to(fresh) for path in fresh.rglob("[!.]*") if path.is_file() and path.suffix != ".whl"
+    ]
+    differing = [name for name in names if (renewed / name).read_bytes() != (fresh / name).read_bytes()]
+    assert [(renewed / name).read_text() for name in differing] == ["edited"]

@@ -33,7 +33,7 @@ def test_which_phase_moved_and_the_gate(as_json, command, tmp_path):
     assert "Failed: mean, accepted rose by more than 10%" in command(
         "compare", before, after, "--max-regression", "10%", status=1
     )
-    command("compare", before, after, "--fail-over", "80%")
+    command("compare", before, after, "--max-regression", "80%")
     assert "B is better" in command("compare", after, before, "--max-regression", "10%")
 
 
@@ -42,9 +42,9 @@ def test_which_cause_moved(as_json, command, tmp_path):
         lines = (request(("admission", 0, wait_s + at / 50), ("tool:rates", 5, 6)) for at in range(20))
         return write(tmp_path / name, lines)
 
-    result = as_json("compare", side("a", 1), side("b", 4), "--fail-over", "10%")
+    result = as_json("compare", side("a", 1), side("b", 4), "--max-regression", "10%")
     moved = {row["name"]: round(row["change"], 3) for row in result["agents"][0]["causes_s"] if row["moved"]}
-    assert moved == {"overload": 3, "unknown": -3} and result["fail_over"] == result["max_regression"] == 0.1
+    assert moved == {"overload": 3, "unknown": -3} and result["max_regression"] == 0.1
     assert "By cause" in command("compare", tmp_path / "a", tmp_path / "b")
 
 
@@ -85,4 +85,4 @@ def test_bad_input_is_named(command, tmp_path):
         "compare", "v1", "v9", "--journal", path, status=2
     )
     assert "at least 2 accepted" in command("compare", path, path, "--max-regression", "10%", status=2)
-    assert "not a percentage" in command("compare", path, path, "--fail-over", "0.1", status=2)
+    assert "not a percentage" in command("compare", path, path, "--max-regression", "0.1", status=2)

@@ -12,7 +12,7 @@ def agent_of(as_json, tmp_path):
 
 
 def test_a_lever_is_the_sum_of_the_requests_own_actions(agent_of):
-    lines = [request(("tool:rates", 0, 4))] * 3 + [request(("model_load", 0, 60))]
+    lines = [request(("tool:rates", 0, 2), ("tool:rates", 2, 4))] * 3 + [request(("model_load", 0, 60))]
     first, second = agent_of(lines)["levers"]
     (action,) = lines[0]["diagnosis"]["actions"]
     assert [(one["id"], one["requests"]) for one in (first, second)] == [
@@ -32,7 +32,7 @@ def test_an_action_with_no_estimate_gets_no_figure(agent_of):
 
 
 def test_a_faster_engine_is_ruled_out_only_if_it_is_for_every_request(agent_of):
-    tool_bound = [request(("tool:rates", 0, 19), ("decode", 19, 20))] * 9
+    tool_bound = [request(("tool:rates", 0, 9), ("tool:rates", 9, 19), ("decode", 19, 20))] * 9
     agent = agent_of(tool_bound)
     assert (
         "will not help: it saves at most 1 s" in agent["will_not_help"] == agent["levers"][0]["will_not_help"]
@@ -44,7 +44,9 @@ def test_a_line_of_the_first_release_keeps_its_cause_and_gets_levers(agent_of):
     line = request(("tool:rates", 0, 2), ("decode", 2, 10))
     agent = agent_of([as_the_first_release_wrote(line, cause="cpu_contention", domain="none")] * 2)
     assert [(one["cause"], one["seconds"]) for one in agent["breakdown"]] == [("cpu_contention", 16)]
-    assert {one["id"]: one["saves_s"] for one in agent["levers"]}["faster_tool:rates"] == pytest.approx(2)
+    assert {one["id"]: one["saves_s"] for one in agent["levers"]}["shorter_answer"] == pytest.approx(
+        8, rel=0.1
+    )
     assert agent["actions_without_estimate"][0]["text"] in CAUSES["cpu_contention"].advice
 
 

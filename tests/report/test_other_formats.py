@@ -58,6 +58,46 @@ def test_others_spans_on_separate_lines(as_json, tmp_path, tool, model, expected
     assert agent["what_if"][0]["latency_s"]["p50"] == 7
 
 
+VLLM = {
+    f"gen_ai.latency.{name}": seconds
+    for name, seconds in {"e2e": 10, "time_in_queue": 7, "time_to_first_token": 8}.items()
+} | {"gen_ai.usage.prompt_tokens": 6, "gen_ai.usage.completion_tokens": 10}
+
+
+@pytest.mark.parametrize(
+    ("own_times", "expected"),
+    [
+        ({"prefill": 0.5, "decode": 2}, {"engine_queue": 7, "prefill": 0.5, "decode": 2, "other": 0.5}),
+        ({}, {"engine_queue": 7, "prefill": 1, "decode": 2}),
+    ],
+    ids=["0.32", "older"],
+)
+def test_vllm_s_own_spans_give_its_queue(as_json, tmp_path, own_times, expected):
+    attributes = VLLM | {f"gen_ai.latency.time_in_model_{phase}": one for phase, one in own_times.items()}
+    spans = [export("1", "", "Load model", 0, 60, {}), export("2", "", "llm_request", 60, 70, attributes)]
+    (agent,) = as_json("report", write(tmp_path / "otlp", spans))["agents"]
+    assert (agent["attempts"], phases(agent), agent["typical"]["cause"]) == (1, expected, "overload")
+    assert agent["tokens"].items() >= {"input": 6, "output": 10}.items()
+
+
+def test_vllm_s_span_splits_its_caller_s_call_even_on_a_clock_that_is_off(as_json, tmp_path):
+    spans = [
+        export(
+            "1",
+            "",
+            "chat",
+            0,
+            11,
+            {"gen_ai.operation.name": "chat", "gen_ai.response.time_to_first_chunk": 9},
+        ),
+        export("2", "1", "POST", 0, 11, {}),
+        export("3", "2", "llm_request", 300, 310, VLLM),
+    ]
+    (agent,) = as_json("report", write(tmp_path / "otlp", spans))["agents"]
+    assert phases(agent) == {"engine_queue": 7, "prefill": 1, "decode": 2, "other": 1}
+    assert agent["tokens"]["calls"] == 1
+
+
 def as_tempo(exports):
     """With the older names, numbers for times, and an id in base64."""
     spans = [one["resourceSpans"][0]["scopeSpans"][0]["spans"][0] for one in exports]
@@ -104,16 +144,20 @@ def test_failures_without_a_latency_are_attempts(as_json, command, tmp_path):
     (agent,) = as_json("report", after)["agents"]
     assert (agent["attempts"], agent["outcomes"]["error"]["share"]) == (40, 0.5)
     assert agent["latency_s"]["all_attempts"].items() >= {"n": 20, "p50": 0.9}.items()
-    assert "acceptance rate fell" in command("compare", before, after, "--fail-over", "10%", status=1)
+    assert "acceptance rate fell" in command("compare", before, after, "--max-regression", "10%", status=1)
     assert "no field 'latncy'" in command("report", after, "--field", "latncy", status=2)
 
     down = write(tmp_path / "c", [failed] * 40)
     assert "40 error (100%)" in command("report", down, "--what-if", "no queue", "--html", tmp_path / "page")
-    assert "acceptance rate fell" in command("compare", before, down, "--fail-over", "10%", status=1)
+    assert "acceptance rate fell" in command("compare", before, down, "--max-regression", "10%", status=1)
 
 
 def test_a_latency_with_its_unit_beside_it(as_json, tmp_path):
-    path = write(tmp_path / "log", [{"metrics": {"request_latency": {"value": 250, "unit": "ms"}}}])
+    metrics = {
+        "request_latency": {"value": 250, "unit": "ms"},
+        "inter_token_latency": {"value": 5, "unit": "ms"},
+    }
+    path = write(tmp_path / "log", [{"metrics": metrics}])
     for options in ([], ["--field", "metrics.request_latency"]):
         assert as_json("report", path, *options)["agents"][0]["latency_s"]["accepted"]["p50"] == 0.25
 

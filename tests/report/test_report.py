@@ -43,12 +43,11 @@ def test_what_binds_the_typical_request_and_the_slowest(as_json, journal):
     assert (agent["typical"]["phase"], agent["slowest_5_percent"]["cause"]) == ("decode", "overload")
     assert sum(phase["mean_s"] for phase in agent["phases"]) == pytest.approx(latency["all_attempts"]["mean"])
     assert [(one["domain"], one["share"]) for one in agent["domains"]] == [("dram", 0.75)]
-    assert [(one["id"], one["requests"], round(one["saves_s"])) for one in agent["levers"]] == [
-        ("shorter_answer", 39, 79),  # With half of the wait behind the answers.
+    assert {(one["id"], one["requests"], round(one["saves_s"])) for one in agent["levers"]} == {
+        ("shorter_answer", 36, 55),
         ("more_capacity", 2, 40),
-        ("faster_tool:rates", 36, 18),
         ("keep_loaded", 1, 5),
-    ]
+    }
     assert [(one["cause"], round(one["seconds"])) for one in agent["breakdown"][:4]] == [
         ("unknown", 117),
         ("overload", 40),
@@ -60,7 +59,7 @@ def test_what_binds_the_typical_request_and_the_slowest(as_json, journal):
 
 def test_the_terminal_and_the_page_show_the_breakdown_and_the_actions(command, journal, tmp_path):
     output = command("report", journal, "--agent", "answer", "--html", tmp_path / "page")
-    assert "overload 1 s 20%" in output and "[faster_tool:rates] 36 450 ms (" in output
+    assert "overload 1 s 20%" in output and "[more_capacity]" in output
     page = (tmp_path / "page").read_text()
     assert CAUSES["overload"].meaning in page and CAUSES["overload"].colour in page
     drawn = command("report", journal, "--trace-id", "abc")

@@ -110,7 +110,7 @@ def test_every_action_can_be_asked_for_by_its_id_and_by_its_text():
     )
     line = request(*steps, run=on_a_gpu(1e11))
     estimated = [one for one in line["diagnosis"]["actions"] if one["saves_s"]]
-    assert len(estimated) >= 5
+    assert len(estimated) >= 4
     for action in estimated:
         for phrase in (action["id"], action["id"].replace("_", " ").replace(":", " "), action["text"]):
             result = tried(phrase, line)

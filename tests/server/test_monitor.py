@@ -28,7 +28,7 @@ def monitoring(engine, token=None):
     monitor, stopped = Monitor([engine.url], token, 0.02, EngineKeys()), threading.Event()
     monitor.start()
     threading.Thread(target=monitor.watch, args=[stopped]).start()
-    listener = HttpServer("127.0.0.1", 0, monitor)
+    listener = HttpServer("127.0.0.1", 0, monitor, token)
     try:
         yield f"http://127.0.0.1:{listener.port}"
     finally:
@@ -100,6 +100,16 @@ def test_what_it_refuses(engine, path, token, status):
     with monitoring(engine, "token") as url, pytest.raises(urllib.error.HTTPError) as caught:
         http(url + path, headers={"Authorization": f"Bearer {token}"})
     assert caught.value.status == status
+
+
+def test_a_foreign_host_is_refused_unless_it_brings_the_token(engine):
+    foreign = {"Host": "other.example"}
+    with monitoring(engine) as url:
+        for path in ("/metrics", "/v1/readings"):
+            with pytest.raises(urllib.error.HTTPError, match="403"):
+                http(url + path, headers=foreign)
+    with monitoring(engine, "token") as url:
+        assert http(f"{url}/v1/readings", headers=foreign | {"Authorization": "Bearer token"})
 
 
 def test_beyond_loopback_it_needs_a_token(capsys):

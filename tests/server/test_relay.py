@@ -6,16 +6,16 @@ import gzip
 import itertools
 import json
 import socket
+import struct
 import threading
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshtrace import tracing
-from meshtrace.server.proxy.grouping import Groups
-from meshtrace.server.proxy.observer import CallObserver
-from meshtrace.server.proxy.relay import Client, Relay, Upstream
+from meshtrace.server.proxy.exchange import Upstream
+from meshtrace.server.proxy.observer import Observers
+from meshtrace.server.proxy.relay import Relay
 from tests.support.canned_engine import recorded
 from tests.support.scrapes import until
 
@@ -26,8 +26,8 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
 
 class Ends:
-    def __init__(self, listener, port):
-        self.listener, self.port = listener, port
+    def __init__(self, listener, port, relay):
+        self.listener, self.port, self.relay = listener, port, relay
 
     def client(self, data=b""):
         made = socket.create_connection(("127.0.0.1", self.port), timeout=20)
@@ -42,26 +42,20 @@ class Ends:
 
 
 @pytest.fixture(params=["uvloop", "asyncio"])
-def ends(request, traced):
+def ends(request):
     loop = __import__(request.param).new_event_loop()
-    groups = Groups(tracing.active, 0, 0)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_server(("127.0.0.1", 0)) as front:
         listener.settimeout(20)
-        port = listener.getsockname()[1]
-        relay = Relay(
-            Upstream("127.0.0.1", port),
-            lambda head: CallObserver(groups, head, "", "http://127.0.0.1:1"),
-            lambda _: None,
-        )
-        server = loop.run_until_complete(loop.create_server(lambda: Client(relay), "127.0.0.1", 0))
-        (thread := threading.Thread(target=loop.run_forever)).start()
-        yield Ends(listener, server.sockets[0].getsockname()[1])
-        until(lambda: not relay.clients)
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        server.close()
-        loop.run_until_complete(asyncio.sleep(0))
-        loop.close()
+        relay = Relay(Upstream(*listener.getsockname()), lambda _: None, lambda _: None)
+        accepting = loop.create_task(relay.accept(front))
+        (thread := threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([accepting])])).start()
+        try:
+            yield Ends(listener, front.getsockname()[1], relay)
+            until(lambda: not relay.clients and not relay.upstream.connections)
+        finally:
+            loop.call_soon_threadsafe(accepting.cancel)
+            thread.join()
+            loop.close()
 
 
 def read(connection, count=None):
@@ -127,12 +121,33 @@ def test_the_client_gets_the_same_bytes_for_any_chunking_encoding_and_early_clos
         assert read(client) == b""
 
 
-def test_a_client_that_leaves_cancels_the_call(ends, traced):
+def test_a_client_that_leaves_cancels_the_call(ends):
     with ends.client(ASK) as client, ends.engine() as engine:
         read(engine, len(ASK))
         client.close()
+        until(lambda: not ends.relay.clients)  # Although the engine neither answers nor closes.
         assert read(engine) == b""
-    assert [entry["outcome"] for entry in until(traced.all)] == ["cancelled"]
+
+
+def test_a_client_that_half_closes_gets_its_reply(ends):
+    with ends.client(ASK) as client, ends.engine() as engine:
+        client.shutdown(socket.SHUT_WR)
+        received, interim = read(client, 1), b"HTTP/1.1 100 Continue\r\n\r\n"
+        engine.sendall(interim)
+        assert read(engine) == ASK
+        engine.sendall(OK)
+        assert received + read(client) == interim + OK
+
+
+def test_a_reset_does_not_pass_for_the_end_of_a_reply_that_has_no_length(ends):
+    with ends.client(ASK) as client:
+        with ends.engine() as engine:
+            read(engine, len(ASK))
+            engine.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            read(client, 19)
+            engine.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        with pytest.raises(ConnectionResetError):
+            client.recv(1)
 
 
 def test_a_slow_reader_holds_the_engine_up_and_fills_no_buffer(ends):
@@ -163,10 +178,10 @@ def test_requests_on_one_connection_keep_their_order_and_a_head_has_no_body(ends
 def test_a_websocket_passes_through_and_an_offer_of_http_2_is_left_out(ends):
     opening = b"GET /realtime HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
     with ends.client(opening + b"\x81") as client, ends.engine() as engine:
-        assert read(engine, len(opening) + 1) == opening + b"\x81"
+        assert read(engine, len(opening)) == opening
         engine.sendall(b"HTTP/1.1 101 OK\r\n\r\n\x82")
         client.sendall(b"\x83")
-        assert (read(client, 20)[-1:], read(engine, 1)) == (b"\x82", b"\x83")
+        assert (read(client, 20)[-1:], read(engine, 2)) == (b"\x82", b"\x81\x83")
     with (
         ends.client(ASK.replace(b"hOsT", b"Connection: Upgrade\r\nUpgrade: h2c\r\nhOsT")),
         ends.engine() as engine,
@@ -177,7 +192,7 @@ def test_a_websocket_passes_through_and_an_offer_of_http_2_is_left_out(ends):
 @pytest.mark.parametrize(
     ("dies", "reason"), [("before", "Connection refused"), ("during", "closed the connection")]
 )
-def test_a_dead_upstream_gives_502_with_the_reason(ends, traced, dies, reason):
+def test_a_dead_upstream_gives_502_with_the_reason(ends, dies, reason):
     if dies == "before":
         ends.listener.close()
     with ends.client(ASK.replace(b"hOsT", b"Connection: close\r\nhOsT")) as client:
@@ -186,22 +201,47 @@ def test_a_dead_upstream_gives_502_with_the_reason(ends, traced, dies, reason):
                 read(engine, len(ASK) + 19)
         head, _, body = read(client).partition(b"\r\n\r\n")
     assert head.startswith(b"HTTP/1.1 502 ") and reason in json.loads(body)["error"]["message"]
-    assert until(traced.all)[0]["diagnosis"]["warnings"] == ["model_calls_failed"]
 
 
 @pytest.mark.parametrize(
-    ("asked", "status"), [(b"\x16\x03\x01 hello", 400), (b"GET / HTTP/1.1\r\nX: " + b"a" * 2**18, 431)]
+    ("asked", "status"),
+    [
+        (b"\x16\x03\x01 hello", 400),
+        (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\nHost: a\n\n", 400),
+        (b"POST / HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n", 400),
+        (b"POST / HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n", 400),
+        (b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n-1\r\n", 400),
+        pytest.param(b"GET / HTTP/1.1\r\nX: " + b"a" * 2**18, 431, id="long"),
+    ],
 )
 def test_what_is_not_http_is_refused(ends, asked, status):
-    with ends.client() as client:
-        with contextlib.suppress(OSError):
-            client.sendall(asked)
-        assert read(client, 12) in (b"HTTP/1.1 %d" % status, b"" if status == 431 else None)
+    with ends.client(asked) as client:
+        assert read(client).startswith(b"HTTP/1.1 %d" % status)
+
+
+def test_a_huge_pipelined_head_is_not_buffered_and_is_refused_in_its_turn(ends):
+    with ends.client(ASK + b"GET / HTTP/1.1\r\nX: ") as client, ends.engine() as engine:
+        client.settimeout(1)
+        with pytest.raises(TimeoutError):
+            for _ in range(200):
+                client.sendall(b"a" * 2**20)
+        client.settimeout(20)
+        engine.sendall(OK)
+        assert read(client).startswith(OK + b"HTTP/1.1 431 ")
+
+
+def test_idle_connections_make_room_for_a_new_client(ends):
+    ends.relay.most_clients = 1
+    with ends.client() as idle:
+        until(lambda: ends.relay.clients)
+        with ends.client(ASK), ends.engine() as engine:
+            assert (read(engine, len(ASK)), read(idle)) == (ASK, b"")
 
 
 def test_traffic_goes_on_when_the_analysis_fails(ends, monkeypatch):
     monkeypatch.setattr("meshtrace.faults.strict", False)
-    monkeypatch.setattr(Groups, "join", None)
+    ends.relay.observe = Observers(groups=None, host="", origin="").for_request
     with ends.client(ASK) as client, ends.engine() as engine:
         assert read(engine, len(ASK)) == ASK
         engine.sendall(OK)

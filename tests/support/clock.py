@@ -2,8 +2,8 @@
 
 import time
 
-from meshtrace.integrations import otel_spans
-from meshtrace.tracing import calls, foreign, http_calls, markers, spans, steps, wrappers
+from meshtrace.probe import calls, foreign, http_calls, markers, spans, steps, wrappers
+from meshtrace.probe.integrations import otel_spans
 
 _PAST_NS = 600 * 10**9  # So that the worker never waits for a reading from the future.
 

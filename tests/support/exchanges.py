@@ -5,12 +5,14 @@ import uuid
 
 from meshtrace.calls.analysis import analyse
 from meshtrace.calls.exchange import Exchange, Surroundings
+from meshtrace.calls.facts import read_facts
 from meshtrace.calls.history import CallHistory
 from meshtrace.calls.response import Response
 from meshtrace.protocols import routes
-from meshtrace.protocols.frames import holds_a_token
+from meshtrace.protocols.frames import TOKEN
+from meshtrace.protocols.request_body import read_request_body
 from meshtrace.records.hardware import ProcessReading
-from meshtrace.records.model import ModelFacts
+from meshtrace.records.wire import split_route
 from meshtrace.units import to_ns
 from tests.support.canned_engine import Answer
 
@@ -44,7 +46,7 @@ class Client:
 
     def __init__(self, engine=None, slots=None):
         self.history, self.now_s = CallHistory(), 1000.0
-        self.known = {"facts": lambda _: ModelFacts(slots=slots)} | ({"engine": engine} if engine else {})
+        self.known = {"slots": slots} | ({"engine": engine} if engine else {})
 
     def call(
         self,
@@ -58,6 +60,7 @@ class Client:
         child_s=None,
         cores_before=None,
         read_s=None,
+        endpoint="http://engine",
         **around,
     ):
         """`cores_before` is what the engine's process used just before the call. Without it, it is unseen."""
@@ -66,7 +69,7 @@ class Client:
         def at(time_s):
             return to_ns(self.now_s + time_s)
 
-        route, answer = routes.match(path)[0], Answer(reply)
+        route, answer = routes.ROUTES[split_route(path)[1]], Answer(reply)
         response, pieces = Response(route, 200, answer.content_type), answer.pieces()
         if first_s is None:
             late_s = read_s or end_s
@@ -81,23 +84,21 @@ class Client:
             ]
         body = json.dumps({"model": "m", "messages": [], **(asked or {})}).encode()
         exchange = Exchange(
-            route,
-            "http://engine",
-            at(0),
-            at(read_s or end_s),
-            body,
-            response,
+            route, endpoint, at(0), at(read_s or end_s), read_request_body(route, body), response
+        )
+        surroundings = Surroundings(
+            newest_child_ns=None if child_s is None else at(child_s),
             callers_ahead=len(peers_s) if ahead is None else ahead,
             peer_ends_ns=[at(time_s) for time_s in peers_s],
+            **self.known | around,
         )
-        child_ns = None if child_s is None else at(child_s)
-        found = analyse(exchange, self.history, Surroundings(newest_child_ns=child_ns, **self.known | around))
+        found = analyse(exchange, read_facts(exchange), self.history, surroundings)
         self.now_s += end_s
         return found
 
 
 def _paced(pieces, first_s, end_s):
-    with_tokens = [at for at, piece in enumerate(pieces) if holds_a_token(piece) and b'.done"' not in piece]
+    with_tokens = [at for at, piece in enumerate(pieces) if TOKEN.search(piece) and b'.done"' not in piece]
     first, last = with_tokens[0], with_tokens[-1]
     shares = (min(max((at - first) / max(last - first, 1), 0), 1) for at in range(len(pieces)))
     return [first_s + share * (end_s - first_s) for share in shares]

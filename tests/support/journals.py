@@ -32,6 +32,14 @@ def request(*steps, name="answer", outcome="accepted", at_s=0, bundle=None, trac
     return journal.to_json(journal.Entry(assess(timeline, runs), "test", bundle, f"{trace_id:032x}")) | more
 
 
+def unexplained(line):
+    """The same request, as an analyser that has fallen behind writes it."""
+    entry = journal.Line(line).entry()
+    return journal.unexplained_to_json(
+        entry.assessment.timeline, entry.service, entry.bundle, entry.trace_id, entry.objective
+    )
+
+
 def on_a_cpu(ceiling_bytes_per_s):
     cpu = CpuConditions(4, usable_cores=4, run_queue_s_per_s=0, dram_ceiling_bytes_per_s=ceiling_bytes_per_s)
     return ModelRun(ModelFacts(8 * 10**9), {"decode": Conditions("sampled", "cpu", 0, cpu=cpu)})

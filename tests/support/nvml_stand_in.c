@@ -3,13 +3,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 typedef unsigned int uint;
 typedef unsigned long long u64;
 
 enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE, DRIVER_NOT_LOADED = 9 };
-enum { MOST_GPUS = 8, MOST_ENTRIES = 64 };
+enum { NO_PERMISSION = 4, MOST_GPUS = 16, MOST_ENTRIES = 64, ALL_LINKS = -1 };
 
 typedef struct { char key[64]; double value; } Entry;
 typedef struct { char name[96]; Entry entries[MOST_ENTRIES]; int count; } Gpu;
@@ -73,7 +74,7 @@ int nvmlDeviceGetHandleByIndex_v2(uint index, Gpu **out) { CHECK(&gpus[index]); 
 int nvmlDeviceGetName(Gpu *gpu, char *out, uint size) { CHECK(gpu); snprintf(out, size, "%s", gpu->name); return OK; }
 int nvmlDeviceGetUUID(Gpu *gpu, char *out, uint size) {
     CHECK(gpu);
-    snprintf(out, size, "GPU-%08d-0000-0000-0000-000000000000", (int)(gpu - gpus));
+    snprintf(out, size, "%s-%08d-0000-0000-0000-000000000000", get(gpu, "instance") ? "MIG" : "GPU", (int)(gpu - gpus));
     return OK;
 }
 
@@ -89,7 +90,7 @@ FIGURE(nvmlDeviceGetCurrentClocksThrottleReasons, u64, "reasons")
 int nvmlDeviceGetMaxClockInfo(Gpu *gpu, uint kind, uint *mhz) {
     CHECK(gpu);
     *mhz = get(gpu, kind == 2 ? "memory_mhz" : "max_sm_mhz");
-    return OK;
+    return *mhz ? OK : NOT_SUPPORTED;
 }
 int nvmlDeviceGetClockInfo(Gpu *gpu, uint kind, uint *mhz) {
     CHECK(gpu);
@@ -103,9 +104,49 @@ int nvmlDeviceGetPcieThroughput(Gpu *gpu, uint counter, uint *kib_per_s) {
     return OK;
 }
 
+int nvmlDeviceGetMaxMigDeviceCount(Gpu *gpu, uint *count) { CHECK(gpu); *count = get(gpu, "mig") ? 7 : 0; return OK; }
+int nvmlDeviceGetGpuInstanceId(Gpu *gpu, uint *id) { CHECK(gpu); *id = gpu - gpus; return OK; }
+int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *gpu, uint index, Gpu **out) {
+    CHECK(gpu);
+    *out = &gpus[(int)numbered(gpu, "instance", index)];
+    return *out == gpus ? NOT_FOUND : OK;
+}
+
+int nvmlDeviceGetNvLinkState(Gpu *gpu, uint link, uint *active) {
+    CHECK(gpu);
+    if (!find(gpu, "nvlinks") || get(gpu, "mig")) return NOT_SUPPORTED;
+    *active = link < get(gpu, "nvlinks");
+    return link < 18 ? OK : INVALID_ARGUMENT;
+}
+int nvmlDeviceGetP2PStatus(Gpu *gpu, Gpu *other, uint capability, uint *status) {
+    CHECK(gpu);
+    int linked = get(gpu, "nvlinks") && get(other, "nvlinks");
+    *status = linked ? 0 : capability == 2 ? 5 : get(gpu, "p2p_status");
+    return OK;
+}
+
+typedef struct { uint id, scope; long long time_us, latency_us; uint type, code; union { uint narrow; u64 wide; }; } Field;
+int nvmlDeviceGetFieldValues(Gpu *gpu, int count, Field *fields) {
+    CHECK(gpu);
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    for (Field *field = fields; field < fields + count; field++) {
+        field->code = get(gpu, "nvlinks") ? OK : NOT_SUPPORTED;
+        field->wide = ~0ULL;
+        if (field->id == 90) field->type = 1, field->narrow = get(gpu, "nvlink_mb_per_s");
+        else if (field->id == 138 || field->id == 139) {
+            double rate = get(gpu, field->id == 139 ? "nvlink_rx_bytes_per_s" : "nvlink_tx_bytes_per_s");
+            double links = field->scope == (uint)ALL_LINKS ? 1 : get(gpu, "nvlinks");
+            field->type = 3, field->wide = links ? rate / links * (now.tv_sec + now.tv_nsec / 1e9) / 1024 : 0;
+        } else field->code = NOT_SUPPORTED;
+    }
+    return OK;
+}
+
 typedef struct { u64 total, free, used; } Memory;
 int nvmlDeviceGetMemoryInfo(Gpu *gpu, Memory *out) {
     CHECK(gpu);
+    if (get(gpu, "mig") && !get(&driver, "privileged")) return NO_PERMISSION;
     *out = (Memory){get(gpu, "total"), get(gpu, "total") - get(gpu, "used"), get(gpu, "used")};
     return OK;
 }
@@ -113,35 +154,41 @@ int nvmlDeviceGetMemoryInfo(Gpu *gpu, Memory *out) {
 typedef struct { uint gpu, memory; } Utilization;
 int nvmlDeviceGetUtilizationRates(Gpu *gpu, Utilization *out) {
     CHECK(gpu);
+    if (get(gpu, "mig") || get(gpu, "instance")) return NOT_SUPPORTED;
     *out = (Utilization){get(gpu, "busy_percent"), get(gpu, "memory_busy_percent")};
     return OK;
 }
 
-static int sized(Gpu *gpu, void *buffer, uint *count) {
-    uint room = buffer ? *count : 0;
-    *count = get(gpu, "processes");
+/* A process's kind is 0 for CUDA, 1 for graphics, and 2 for a client of MPS. */
+typedef struct { uint pid; u64 used; uint gpu_instance, compute_instance; } Process;
+static int listed(Gpu *gpu, int kind, uint *count, Process *out) {
+    if (get(gpu, "mig") && !get(&driver, "privileged")) return NO_PERMISSION;
+    uint room = out ? *count : 0;
+    *count = 0;
+    for (uint i = 0; i < get(gpu, "processes"); i++) {
+        double used = numbered(gpu, "bytes", i);
+        if (numbered(gpu, "kind", i) == kind && (*count)++ < room)
+            out[*count - 1] = (Process){numbered(gpu, "pid", i), used < 0 ? ~0ULL : (u64)used, ~0U, ~0U};
+    }
     return room < *count ? INSUFFICIENT_SIZE : OK;
 }
+#define PROCESSES(function, kind) \
+    int function(Gpu *gpu, uint *count, Process *out) { CHECK(gpu); return listed(gpu, kind, count, out); }
+PROCESSES(nvmlDeviceGetComputeRunningProcesses_v3, 0)
+PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v3, 1)
+PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses_v3, 2)
 
-typedef struct { uint pid; u64 used; uint gpu_instance, compute_instance; } Process;
-int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *gpu, uint *count, Process *out) {
-    CHECK(gpu);
-    if (sized(gpu, out, count)) return INSUFFICIENT_SIZE;
-    for (uint i = 0; i < *count; i++) {
-        double used = numbered(gpu, "bytes", i);
-        out[i] = (Process){numbered(gpu, "pid", i), used < 0 ? ~0ULL : (u64)used, ~0U, ~0U};
-    }
-    return OK;
-}
-
+/* Only a process that worked has a sample. */
 typedef struct { uint pid; u64 time_us; uint sm, memory, encoder, decoder; } ProcessSample;
 int nvmlDeviceGetProcessUtilization(Gpu *gpu, ProcessSample *out, uint *count, u64 since_us) {
     CHECK(gpu);
-    if (!get(gpu, "processes")) return NOT_FOUND;
-    if (sized(gpu, out, count)) return INSUFFICIENT_SIZE;
-    for (uint i = 0; i < *count; i++)
-        out[i] = (ProcessSample){numbered(gpu, "pid", i), since_us + 1, numbered(gpu, "percent", i)};
-    return OK;
+    if (get(gpu, "mig") || get(gpu, "instance")) return NOT_SUPPORTED;
+    if (!out) return *count = MOST_ENTRIES, INSUFFICIENT_SIZE;
+    *count = 0;
+    for (uint i = 0; i < get(gpu, "processes"); i++)
+        if (numbered(gpu, "percent", i))
+            out[(*count)++] = (ProcessSample){numbered(gpu, "pid", i), since_us + 1, numbered(gpu, "percent", i)};
+    return *count ? OK : NOT_FOUND;
 }
 
 typedef struct { uint version, supported; } GpmSupport;
@@ -152,6 +199,7 @@ int nvmlGpmQueryDeviceSupport(Gpu *gpu, GpmSupport *out) { CHECK(gpu); out->supp
 int nvmlGpmSampleAlloc(Gpu ***sample) { *sample = calloc(1, sizeof(Gpu *)); return OK; }
 int nvmlGpmSampleFree(Gpu **sample) { free(sample); return OK; }
 int nvmlGpmSampleGet(Gpu *gpu, Gpu **sample) { CHECK(gpu); *sample = gpu; return OK; }
+int nvmlGpmMigSampleGet(Gpu *gpu, uint instance, Gpu **sample) { CHECK(gpu); *sample = &gpus[instance]; return OK; }
 int nvmlGpmMetricsGet(GpmQuery *query) {
     Gpu *gpu = *query->second;
     if (query->version != 1 || !gpu || *query->first != gpu || query->first == query->second) return INVALID_ARGUMENT;
@@ -159,7 +207,11 @@ int nvmlGpmMetricsGet(GpmQuery *query) {
     double peak = get(gpu, "bus_bits") / 8 * get(gpu, "memory_mhz") * 2e6;
     for (GpmMetric *metric = query->metrics; metric < query->metrics + query->count; metric++) {
         metric->code = OK;
-        if (metric->id == 10) metric->value = 100 * get(gpu, "hbm_bytes_per_s") / peak;
+        if (metric->id == 1) metric->value = get(gpu, "busy_percent");
+        else if (get(gpu, "instance")) metric->code = NOT_SUPPORTED;
+        else if (metric->id == 60) metric->value = get(gpu, "nvlink_rx_bytes_per_s") / (1 << 20);
+        else if (metric->id == 61) metric->value = get(gpu, "nvlink_tx_bytes_per_s") / (1 << 20);
+        else if (metric->id == 10) metric->value = 100 * get(gpu, "hbm_bytes_per_s") / peak;
         else if (metric->id == 20) metric->value = get(gpu, "tx_bytes_per_s") / (1 << 20);
         else if (metric->id == 21) metric->value = get(gpu, "rx_bytes_per_s") / (1 << 20);
         else metric->code = NOT_SUPPORTED;

@@ -9,7 +9,9 @@ import tempfile
 from pathlib import Path
 
 NOT_SUPPORTED, GPU_IS_LOST, VERSION_MISMATCH = 3, 15, 18
-GIB = 2**30
+GRAPHICS, MPS_CLIENT = 1, 2
+MIB, GIB = 2**20, 2**30
+_FIRST_INSTANCE = 8
 # From the data sheets: bus width, memory clock, memory, PCIe generation, and the stated bandwidth.
 CARDS = {
     "L4": (192, 6251, 24 * GIB, 4, 300e9),
@@ -17,6 +19,8 @@ CARDS = {
     "RTX 4090": (384, 10501, 24 * GIB, 4, 1008e9),
     "A100": (5120, 1593, 80 * GIB, 4, 2039e9),
     "H100": (5120, 2619, 80 * GIB, 5, 3350e9),
+    # Its clock and its memory are what driver 590 answers in utkuozdemir/nvidia_gpu_exporter's captures.
+    "H200": (6016, 3201, 143771 * MIB, 5, 4800e9),
 }
 
 
@@ -53,7 +57,7 @@ class Driver:
         self.set(count=len(self.gpus))
         bus_bits, memory_mhz, total, generation, gpu.peak = CARDS[card]
         _library().stand_in_name(gpu.index, f"NVIDIA {card}".encode())
-        gpu.set(bus_bits=bus_bits, memory_mhz=memory_mhz, total=total, gpm=card == "H100")
+        gpu.set(bus_bits=bus_bits, memory_mhz=memory_mhz, total=total, gpm=card.startswith("H"))
         gpu.set(max_generation=generation, generation=generation, max_width=16, width=16)
         gpu.set(max_sm_mhz=2000, sm_mhz=1900)
         gpu.set(**figures)
@@ -63,16 +67,26 @@ class Driver:
 class Gpu:
     def __init__(self, index):
         self.index = index
-        self.uuid = f"GPU-{index:08}-0000-0000-0000-000000000000"
+        self.uuid = f"{'GPU' if index < _FIRST_INSTANCE else 'MIG'}-{index:08}-0000-0000-0000-000000000000"
+
+    def partition(self, *sizes_mib):
+        """Turns MIG on, and gives the instances. Only one card can have them."""
+        instances = [Gpu(_FIRST_INSTANCE + index) for index in range(len(sizes_mib))]
+        self.set(mig=1, **{f"instance{index}": 0 for index in range(7)})
+        for index, (instance, size_mib) in enumerate(zip(instances, sizes_mib, strict=True)):
+            self.set(**{f"instance{index}": instance.index})
+            instance.set(instance=1, total=size_mib * MIB)
+        return instances
 
     def set(self, **figures):
         _set(self.index, figures)
 
     def runs(self, *processes):
-        """Each is a pid, its bytes, and its percentage of the GPU's time."""
-        self.set(processes=len(processes), used=sum(max(size, 0) for _, size, _ in processes))
-        for index, (pid, size, percent) in enumerate(processes):
-            self.set(**{f"pid{index}": pid, f"bytes{index}": size, f"percent{index}": percent})
+        """Each is a pid, its bytes, its percentage of the GPU's time, and its kind unless that is CUDA."""
+        self.set(processes=len(processes), used=sum(max(process[1], 0) for process in processes))
+        for index, process in enumerate(processes):
+            figures = zip(("pid", "bytes", "percent", "kind"), (*process, 0), strict=False)
+            self.set(**{f"{key}{index}": value for key, value in figures})
 
 
 def _set(index, figures):

@@ -4,6 +4,7 @@ import gzip
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics_pb
@@ -22,14 +23,16 @@ def _value(value):
 
 
 class OtlpSink:
-    def __init__(self, protocol="http/protobuf", port=0):
+    def __init__(self, protocol="http/protobuf", port=0, tls=None):
         self.protocol = protocol
         self.received = {"traces": [], "metrics": [], "logs": []}
         self.status = 200
         self.delay_s = 0
-        self.port = self._start_grpc(port) if protocol == "grpc" else self._start_http(port)
+        self.script = []  # The next answers. By HTTP: (status, headers, body). By gRPC: functions.
+        self.attempts = []  # The monotonic time and the headers of each export.
+        self.port = self._start_grpc(port) if protocol == "grpc" else self._start_http(port, tls)
         self.env = {
-            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{self.port}",
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http{'s' if tls else ''}://127.0.0.1:{self.port}",
             "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
         }
 
@@ -64,31 +67,44 @@ class OtlpSink:
     def _parsed(self, signal):
         return [_REQUESTS[signal].FromString(data) for data in self.received[signal]]
 
-    def _start_http(self, port):
+    def _start_http(self, port, tls):
         sink = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 data = self.rfile.read(int(self.headers["Content-Length"]))
-                time.sleep(sink.delay_s)
-                if sink.status == 200:
+                sink.attempts.append((time.monotonic(), self.headers))
+                status, headers, body = sink.script.pop(0) if sink.script else (sink.status, {}, b"")
+                delay_s = sink.delay_s
+                if status == 200:
                     zipped = self.headers.get("Content-Encoding") == "gzip"
                     sink.received[self.path.rpartition("/")[2]].append(
                         gzip.decompress(data) if zipped else data
                     )
-                self.send_response(sink.status)
-                self.send_header("Content-Length", "0")
+                time.sleep(delay_s)
+                self.send_response(status)
+                for name, value in {"Content-Length": len(body), **headers}.items():
+                    self.send_header(name, value)
                 self.end_headers()
+                self.wfile.write(body)
 
             def log_message(self, *_):
                 pass
 
         server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
         server.socket.listen(128)
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.handle_error = lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         self.stop = lambda: (server.shutdown(), server.socket.close())
         return server.server_port
+
+    def _answer_grpc(self, signal, data, call):
+        self.attempts.append((time.monotonic(), dict(call.invocation_metadata())))
+        response = self.script.pop(0)(call) if self.script else b""
+        self.received[signal].append(data)
+        return response
 
     def _start_grpc(self, port):
         import grpc
@@ -98,9 +114,7 @@ class OtlpSink:
             ("traces", "trace.v1.TraceService"),
             ("metrics", "metrics.v1.MetricsService"),
         ):
-            export = grpc.unary_unary_rpc_method_handler(
-                lambda data, _, kept=self.received[signal]: kept.append(data) or b""
-            )
+            export = grpc.unary_unary_rpc_method_handler(partial(self._answer_grpc, signal))
             name = f"opentelemetry.proto.collector.{service}"
             server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, {"Export": export})])
         port = server.add_insecure_port(f"127.0.0.1:{port}")

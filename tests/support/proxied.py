@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support import real_engines
-from tests.support.scrapes import until
+from tests.support.scrapes import Page, until
 from tests.support.traced import ROOT, read_journal
 
 
@@ -23,11 +23,16 @@ class Proxy(real_engines.Server):
 
         return until(found, 30)
 
+    def counted(self, name="meshtrace_requests_total", **labels):
+        return Page(real_engines.http(f"{self.url}/meshtrace/metrics").decode()).value(name, **labels) or 0
+
 
 @contextlib.contextmanager
-def proxy(upstream, journal, *options, **env):
+def proxy(upstream, journal, *options, under=(), **env):
+    """`under` is a command that runs it, such as one that sets a limit."""
     port = real_engines.free_port()
     command = [
+        *under,
         sys.executable,
         "-m",
         "meshtrace",

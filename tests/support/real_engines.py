@@ -153,7 +153,9 @@ def ollama(models=None, host="127.0.0.1", launcher=(), version="0.20", **variabl
 
 
 @contextlib.contextmanager
-def llama_server(*arguments, kind="Q8_0", file=None, host="127.0.0.1", launcher=(), port=None):
+def llama_server(
+    *arguments, kind="Q8_0", file=None, host="127.0.0.1", launcher=(), port=None, default_flags=False
+):
     port = port or free_port()
     command = [
         *launcher,
@@ -163,7 +165,8 @@ def llama_server(*arguments, kind="Q8_0", file=None, host="127.0.0.1", launcher=
         "--alias",
         MODEL,
     ]
-    command += ["--host", host, "--port", port, "--metrics", "-np", "1", "-c", "4096", *arguments]
+    command += ["--host", host, "--port", port]
+    command += [*([] if default_flags else ["--metrics", "-np", "1", "-c", "4096"]), *arguments]
     with serving(command, f"http://{host}:{port}/health") as process:
         yield Server(f"http://{host}:{port}", process)
 

@@ -9,7 +9,7 @@ from meshtrace.diagnosis.readings.observe import observe
 from meshtrace.hardware.gpu import nvidia
 from meshtrace.hardware.sampler import Sampler
 from meshtrace.hardware.source import Source
-from meshtrace.records.hardware import Ceilings, ProcessReading, Readings
+from meshtrace.records.hardware import Ceilings, EngineLoad, ProcessReading, Readings
 from meshtrace.records.model import ModelFacts
 from meshtrace.records.timeline import ModelCall, Span, Timeline
 
@@ -30,6 +30,7 @@ class Host(Source):
         self.now_s = 0.0
         self._rates = {"cpu_s": cores, "run_queue_s": 0.01, "major_faults": 0, **rates}
         self._fixed = {"accelerated": accelerated, "quota_cores": quota_cores, "usable_cores": usable_cores}
+        self._fixed["physical_cores"] = self._rates.pop("physical_cores", usable_cores)
         self._host = {"cpu_busy_s": cores, "cpu_steal_s": 0, "network_rx_bytes": 2e3, **(host or {})}
         self._load = load
 
@@ -38,7 +39,8 @@ class Host(Source):
             return {name: None if rate is None else rate * self.now_s for name, rate in rates.items()}
 
         process = ProcessReading(pids=(PID,), **grown(self._rates), **self._fixed)
-        loads = {ENDPOINT: self._load(self.now_s)} if self._load else {}
+        # Unless a test says otherwise, no other process is connected to the engine.
+        loads = {ENDPOINT: self._load(self.now_s) if self._load else EngineLoad(connections=0)}
         return {"processes": {ENDPOINT: process}, "loads": loads, **grown(self._host)}
 
 

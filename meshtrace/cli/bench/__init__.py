@@ -12,21 +12,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
 from meshtrace import settings, units
 from meshtrace.bench import cells, targets, tasks
 from meshtrace.bench.load import MOST_IN_FLIGHT, Load
 from meshtrace.bench.runner import Cell, Runner
 from meshtrace.bench.store import SERVICE, FirstRequest, Store
 from meshtrace.cli import inputs, terminal
-from meshtrace.cli.bench import view
-from meshtrace.cli.errors import CommandError
+from meshtrace.cli.bench import replay, view
 from meshtrace.engines import ollama
-from meshtrace.runtime import lifecycle
+from meshtrace.errors import InputError
+from meshtrace.probe import lifecycle
 
 T = TypeVar("T", int, float)
 _CONTEXT_MARGIN = 1.1
+_ENGINE_LOST = "The engine stopped answering. Start it again, and add --resume."
+_MATRIX_OPTIONS = ("input_tokens", "output_tokens", "concurrency", "rate", "requests")
 
 
 def _list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
@@ -42,11 +42,8 @@ def _list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    counts, count, time_s = (
-        _list_of(units.parse_count),
-        inputs.typed(units.parse_count),
-        inputs.typed(units.parse_seconds),
-    )
+    counts = _list_of(units.parse_count)
+    count, time_s = inputs.typed(units.parse_count), inputs.typed(units.parse_seconds)
     target = parser.add_argument_group("the target")
     which = target.add_mutually_exclusive_group()
     which.add_argument("--url", help="of Ollama or an OpenAI-compatible server; default: this host's Ollama")
@@ -63,6 +60,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="recorded with the results: whether the tools are live",
     )
     target.add_argument("--allow-remote", action="store_true", help="allow an address that is not loopback")
+
+    recorded = parser.add_argument_group("your own traffic, in place of the matrix")
+    recorded.add_argument("--replay", metavar="JOURNAL", help="send traffic of this journal's shape")
+    recorded.add_argument(
+        "--load",
+        type=inputs.typed(replay.parse_load),
+        help="multiplies the conversations, as in 2x; with an objective, it searches by default",
+    )
+    recorded.add_argument(
+        "--duration",
+        type=time_s,
+        default=300.0,
+        metavar="TIME",
+        help="the busiest period to replay; default 5m",
+    )
 
     matrix = parser.add_argument_group("the matrix")
     matrix.add_argument(
@@ -115,11 +127,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if settings.is_disabled():
-        raise CommandError("MESHTRACE_DISABLED is set, so there would be no verdicts")
+    replay.check_that_tracing_is_on()
     if max(arguments.concurrency) > MOST_IN_FLIGHT:
-        raise CommandError(f"--concurrency can be at most {MOST_IN_FLIGHT}")
+        raise InputError(f"--concurrency can be at most {MOST_IN_FLIGHT}")
     _allow_enough_sockets()
+    if arguments.replay:
+        return replay.run(arguments)
+    if arguments.load:
+        raise InputError("--load multiplies a journal's traffic, so it needs --replay")
     mix = tasks.from_file(arguments.tasks) if arguments.tasks else tasks.built_in(arguments.seed)
     # Before the agent's module can start it. The run has a journal of its own, so the app's gets nothing.
     lifecycle.init(SERVICE, journal=os.devnull if "MESHTRACE_JOURNAL" in os.environ else None, console=False)
@@ -131,7 +146,7 @@ def run(arguments: argparse.Namespace) -> int:
             status = _measure(arguments, target, runner, store)
         results = store.save(arguments.slo, arguments.min_accepted)
     except OSError as error:
-        raise CommandError(f"cannot write in {arguments.output}: {error.strerror}") from error
+        raise InputError(f"cannot write in {arguments.output}: {error.strerror}") from error
     finally:
         lifecycle.shutdown(1)
     if arguments.json:
@@ -154,32 +169,18 @@ def _target(arguments: argparse.Namespace) -> targets.Target:
         return targets.Agent(arguments.agent, arguments.tools)
     context_tokens = round(max(arguments.input_tokens) * _CONTEXT_MARGIN) + max(arguments.output_tokens) + 256
     url = settings.http_url("--url", arguments.url or ollama.default_url())
-    return targets.Server(url, arguments.model, context_tokens, allow_remote=arguments.allow_remote)
+    return targets.Server(url, allow_remote=arguments.allow_remote).use(arguments.model, context_tokens)
 
 
 def _settings(arguments: argparse.Namespace, target: targets.Target, mix: list[tasks.Task]) -> dict[str, Any]:
-    keys = (
-        "input_tokens",
-        "output_tokens",
-        "concurrency",
-        "rate",
-        "requests",
-        "seed",
-        "prefix_cache",
-        "timeout",
-    )
-    chosen = {key: getattr(arguments, key) for key in keys}
-    return (
-        target.description
-        | chosen
-        | {"tasks": hashlib.sha256(repr(mix).encode(errors="replace")).hexdigest()[:16]}
-    )
+    chosen = {key: getattr(arguments, key) for key in (*_MATRIX_OPTIONS, "seed", "prefix_cache", "timeout")}
+    digest = hashlib.sha256(repr(mix).encode(errors="replace")).hexdigest()[:16]
+    return target.description | chosen | {"tasks": digest}
 
 
 def _matrix(arguments: argparse.Namespace, target: targets.Target) -> list[tuple[int, Cell]]:
-    loads = [Load(per_s=rate) for rate in arguments.rate or ()] or [
-        Load(callers) for callers in arguments.concurrency
-    ]
+    paced = [Load(per_s=rate) for rate in arguments.rate or ()]
+    loads = paced or [Load(callers) for callers in arguments.concurrency]
     caps = arguments.output_tokens if target.takes_max_tokens else [None]
     return [
         (repeat, Cell(length, cap, load))
@@ -205,22 +206,16 @@ def _measure(arguments: argparse.Namespace, target: targets.Target, runner: Runn
         runner.learn_token_counts()
 
     sees_hardware = target.is_local or bool(os.environ.get("MESHTRACE_MONITOR_URL"))
-    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     try:
-        with Progress(
-            *columns, console=errors, transient=True, disable=not errors.is_terminal, refresh_per_second=2
-        ) as bars:
+        with replay.progress(errors) as bars:
             overall, current = bars.add_task("Cells", total=len(pending)), bars.add_task("")
             for repeat, cell in pending:
                 requests = max(arguments.requests, cell.load.callers or 0)
                 bars.reset(current, total=requests, description=cell.label)
                 started, cpu_s = time.monotonic(), time.process_time()
                 timings = runner.run(cell, requests, lambda: bars.advance(current))
-                cores = (
-                    0
-                    if arguments.agent
-                    else (time.process_time() - cpu_s) / max(time.monotonic() - started, 1)
-                )
+                used_cores = (time.process_time() - cpu_s) / max(time.monotonic() - started, 1)
+                cores = 0 if arguments.agent else used_cores  # An agent's own work is not the driver's.
                 result = cells.one_run(cell, repeat, timings, cores, sees_hardware=sees_hardware)
                 result = replace(result, engine_lost=bool(result.errors) and not target.is_up())
                 store.add_to_journal(timings, repeat)
@@ -229,9 +224,7 @@ def _measure(arguments: argparse.Namespace, target: targets.Target, runner: Runn
                 errors.print(view.one_line(cells.across_runs([result])[0]), soft_wrap=True)
                 bars.advance(overall)
                 if result.engine_lost:
-                    errors.print(
-                        "The engine stopped answering. Start it again, and add --resume.", style="red"
-                    )
+                    errors.print(_ENGINE_LOST, style="red")
                     return 1
     except KeyboardInterrupt:
         errors.print("Interrupted. The finished cells are kept; add --resume to continue.", style="yellow")

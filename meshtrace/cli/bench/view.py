@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.text import Text
@@ -13,45 +12,31 @@ from meshtrace import units
 from meshtrace.bench.store import grids
 from meshtrace.cli import terminal
 from meshtrace.cli.terminal import table, text
+from meshtrace.json_fields import Json
 from meshtrace.report import percentiles, wording
 
-Plain = dict[str, Any]
 
-
-def show(console: Console, results: Plain, folder: Path) -> None:
+def show(console: Console, results: Json, folder: Path) -> None:
     console.print()
-    for part in _parts(results) if results["cells"] else ():
-        terminal.show(console, part)
-        console.print()
+    if results["cells"]:
+        terminal.show_paragraphs(console, _parts(results))
     console.print(
         text(f"In {folder}: report.html, results.json, results.csv, journal.jsonl", "dim"), soft_wrap=True
     )
 
 
-def one_line(cell: Plain) -> Text:
-    return text(
-        f"{cell['cell']}: p95 {_percentile(cell, 95).strip()}, {cell['invalid'] or _verdict(cell)}", "dim"
-    )
+def one_line(cell: Json) -> Text:
+    p95 = wording.percentile(cell["latency_s"], 95).strip()
+    return text(f"{cell['cell']}: p95 {p95}, {cell['invalid'] or _verdict(cell)}", "dim")
 
 
-def _verdict(cell: Plain) -> str:
+def _verdict(cell: Json) -> str:
     return wording.verdict(cell["verdict"]) if cell["verdict"] else "no reply"
 
 
-def _percentile(cell: Plain, percent: int) -> str:
-    figures = cell["latency_s"]
-    return units.seconds(figures[f"p{percent}"]) + (
-        "*" if figures["n"] < percentiles.fewest_for(percent) else " "
-    )
-
-
-def _parts(results: Plain) -> Iterator[RenderableType]:
-    settings, first = results["settings"], results["first_request"]
-    start = "A cold load and a first request" if first["cold"] else "The first request"
-    yield Text.assemble(
-        text(settings["model"], "bold"),
-        f"  {start} took {units.seconds(first['latency_s'])}. The model was loaded for all the cells.",
-    )
+def _parts(results: Json) -> Iterator[RenderableType]:
+    model, first = results["settings"]["model"], results["first_request"]
+    yield Text.assemble(text(model, "bold"), f"  {wording.first_request(first)}")
     yield _figures(results["cells"])
     if notes := [
         f"{cell['cell']}: {note}"
@@ -92,24 +77,23 @@ def _parts(results: Plain) -> Iterator[RenderableType]:
         yield rows
 
 
-def _runs(cell: Plain) -> str:
+def _runs(cell: Json) -> str:
     low, high = map(units.seconds, cell["p95_across_runs_s"])
     return f"p95 ranged from {low} to {high} in {cell['runs']} runs" if cell["runs"] > 1 else ""
 
 
-def _patch(cell: Plain | None) -> Text:
+def _patch(cell: Json | None) -> Text:
     if cell is None or cell["invalid"]:
         return text("invalid" if cell else "not run", "dim")
-    patch = text(f"{_percentile(cell, 95)} ", "bold").append(
-        cell["verdict"]["phase"] if cell["verdict"] else "no reply"
-    )
+    patch = text(wording.percentile(cell["latency_s"], 95) + " ", "bold")
+    patch.append(cell["verdict"]["phase"] if cell["verdict"] else "no reply")
     for cause, share in wording.main_causes(cell):
         label = f"{cause} {wording.percent(share)}" if share else cause
         patch.append("\n").append("■ ", wording.colour(cause)).append_text(text(label))
     return patch
 
 
-def _figures(pooled: list[Plain]) -> RenderableType:
+def _figures(pooled: list[Json]) -> RenderableType:
     peaks = {
         key: title
         for key, title in (("peak_gpu_bytes", ">GPU"), ("peak_ram_bytes", ">RAM"))
@@ -119,29 +103,16 @@ def _figures(pooled: list[Plain]) -> RenderableType:
         "OK: accepted. Rej: rejected. Err: errors. T/o: timeouts. Out: output tokens. GPU, RAM: peak memory. "
         "* Too few requests for this percentile."
     )
-    rows = table(
-        "Cell",
-        ">n",
-        ">OK",
-        ">Rej",
-        ">Err",
-        ">T/o",
-        ">Wall",
-        ">p50",
-        ">p95",
-        ">p99",
-        ">Out",
-        ">Tok/s",
-        *peaks.values(),
-        caption=caption,
-    )
+    counts = {"attempted": ">n", "accepted": ">OK", "rejected": ">Rej", "errors": ">Err", "timeouts": ">T/o"}
+    figures = (">Wall", ">p50", ">p95", ">p99", ">Out", ">Tok/s")
+    rows = table("Cell", *counts.values(), *figures, *peaks.values(), caption=caption)
     rows.padding = (0, 1, 0, 0)
     for cell in pooled:
         rows.add_row(
             cell["cell"],
-            *(str(cell[key]) for key in ("attempted", "accepted", "rejected", "errors", "timeouts")),
+            *(str(cell[key]) for key in counts),
             units.seconds(cell["wall_s"]),
-            *(_percentile(cell, percent) for percent in percentiles.PERCENTS),
+            *(wording.percentile(cell["latency_s"], percent) for percent in percentiles.PERCENTS),
             f"{cell['output_tokens_made']:,}",
             units.number(cell["output_tokens_per_s"] or 0),
             *(units.size(cell[key] or 0) for key in peaks),

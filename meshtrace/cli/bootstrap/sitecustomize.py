@@ -56,54 +56,43 @@ class _Loader:
         self._trigger.load(self._loader, module)
 
 
-def _start() -> None:
+def _start(*, connects: bool = True) -> None:
     # The program itself keeps the command's process id. Its children may be any other Python.
     is_the_program = os.environ.get("MESHTRACE_RUN_PID") == str(os.getpid())
     try:
-        with _StandardLibrary():
-            from meshtrace.runtime.lifecycle import start_unasked
+        from meshtrace.probe.lifecycle import start_unasked
 
-            start_unasked(at_once=False, serves=is_the_program, importing=_StandardLibrary)
+        start_unasked(connects=connects and is_the_program)
     except Exception as error:
         if is_the_program:
             print(f"meshtrace run: {sys.executable} goes on untraced: {error}", file=sys.stderr)
 
 
-class _StandardLibrary:
-    """While it is open, an import finds Python's module and not the app's of the same name."""
-
-    def __enter__(self) -> None:
-        self._folder = folder = sys.path[0] if sys.path else None
-        listed = os.listdir(folder or ".") if folder is not None and os.path.isdir(folder or ".") else []
-        names = {name.removesuffix(".py") for name in listed if _is_module(folder or ".", name)}
-        is_pythons = folder == os.path.dirname(os.__file__)
-        self._names = set() if is_pythons else names & sys.stdlib_module_names
-        self._apps = self._take(lambda module: _lies_in(module, folder or "."))
-        self._pythons_before = {name for name in sys.modules if name.partition(".")[0] in self._names}
-        if self._names:
-            del sys.path[0]
-
-    def __exit__(self, *_: object) -> None:
-        if self._names:
-            self._take(lambda module: module.__name__ not in self._pythons_before)
-            sys.modules.update(self._apps)
-            sys.path.insert(0, self._folder or "")
-
-    def _take(self, wanted: "Any") -> "dict[str, Any]":
-        found = (name for name in tuple(sys.modules) if name.partition(".")[0] in self._names)
-        return {name: sys.modules.pop(name) for name in found if wanted(sys.modules[name])}
+def _hidden_by_the_app() -> "set[str]":
+    """Python's modules for which the app's folder has one of the same name, such as its own queue.py."""
+    script, found = os.path.realpath("".join(sys.argv[:1])), set()
+    for folder in (
+        os.path.dirname(script) if os.path.isfile(script) else ".",
+        ".",
+    ):  # Servers add the second.
+        for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+            stem = name.removesuffix(".py")
+            if stem in sys.stdlib_module_names and (
+                stem != name or os.path.exists(f"{folder}/{name}/__init__.py")
+            ):
+                found.add(stem)
+    return found
 
 
-def _is_module(folder: str, name: str) -> bool:
-    return name.endswith(".py") or (
-        name in sys.stdlib_module_names and os.path.exists(os.path.join(folder, name, "__init__.py"))
-    )
-
-
-def _lies_in(module: "Any", folder: str) -> bool:
-    top = sys.modules.get(module.__name__.partition(".")[0], module)
-    place = os.path.abspath(getattr(top, "__file__", None) or os.sep).removesuffix(f"{os.sep}__init__.py")
-    return os.path.dirname(place) == os.path.abspath(folder)
+def _start_before_the_app(hidden: "set[str]") -> None:
+    """Its folder is not on the path yet, so we get Python's modules. The app then imports its own."""
+    before = set(sys.modules)
+    _start(connects=False)
+    if installer := sys.modules.get("meshtrace.probe.integrations.installer"):
+        installer.import_all()
+    for name in set(sys.modules) - before:
+        if name.partition(".")[0] in hidden:
+            del sys.modules[name]
 
 
 def _run_the_one_we_hide() -> None:
@@ -123,6 +112,8 @@ def _wait_for_the_app() -> None:
     modules = os.environ.get("MESHTRACE_RUN_AFTER", "").split()
     if any(name in sys.modules for name in modules):
         _start()
+    elif hidden := _hidden_by_the_app():
+        _start_before_the_app(hidden)
     else:
         sys.meta_path.insert(0, _Trigger(modules))
 

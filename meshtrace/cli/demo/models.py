@@ -1,42 +1,43 @@
-"""The model behind the demo: an engine on this host, or a small model in this process."""
+"""Finds a running engine for the demo, and calls its model."""
 
 from __future__ import annotations
 
-import importlib.util
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
 from meshtrace import settings
 from meshtrace.cli import terminal
-from meshtrace.cli.errors import CommandError
 from meshtrace.discovery import ports
 from meshtrace.engines import ollama
 from meshtrace.engines.metadata import Metadata, fetch
+from meshtrace.errors import InputError
 from meshtrace.json_fields import children, name
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TIMEOUT_S = 900
 
-Generate = Callable[[str, int], str]  # Takes a prompt and the most tokens to generate.
+Generate = Callable[
+    [str, str, int], str
+]  # Takes a system prompt, a question and the most tokens to generate.
 
 
 def served(engine: str | None, model: str | None, console: Console) -> Generate | None:
-    """None where the model is to run in this process."""
-    if engine != "transformers":
-        for url in [settings.http_url("--engine", engine)] if engine else _local_engines():
-            if found := _served(url.removesuffix("/v1"), model, console):
-                return found
-        if engine:
-            wanted = f"the model {model!r}" if model else "a model"
-            raise CommandError(f"no engine with {wanted} answers at that --engine URL")
-    return None
+    """None where the demo must start an engine of its own."""
+    if engine:
+        return at(settings.http_url("--engine", engine).removesuffix("/v1"), model, console)
+    if model and model.endswith(".gguf") and Path(model).is_file():
+        return None
+    return next(filter(None, (_served(url, model, console) for url in _local_engines())), None)
 
 
-def has_torch() -> bool:
-    return all(map(importlib.util.find_spec, ("torch", "transformers")))
+def at(url: str, model: str | None, console: Console) -> Generate:
+    if found := _served(url, model, console):
+        return found
+    wanted = f"the model {model!r}" if model else "a model"
+    raise InputError(f"no engine with {wanted} answers at that --engine URL")
 
 
 def _local_engines() -> list[str]:
@@ -57,8 +58,9 @@ def _served(url: str, model: str | None, console: Console) -> Generate | None:
         return None
     console.print(terminal.text(f"Using {chosen} at {url}"))
 
-    def ask(prompt: str, most_tokens: int) -> str:
-        body = {"model": chosen, "messages": [{"role": "user", "content": prompt}], "stream": False}
+    def ask(system: str, question: str, most_tokens: int) -> str:
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+        body = {"model": chosen, "messages": messages, "stream": False}
         if native:
             reply = _post(
                 f"{url}/api/chat", body | {"options": {"num_predict": most_tokens, "temperature": 0}}
@@ -77,39 +79,5 @@ def _post(url: str, body: object) -> Any:
         if status == 200:
             return json.loads(data)
     except (OSError, ValueError) as error:
-        raise CommandError(f"the engine stopped answering: {error}") from error
-    raise CommandError(f"the engine answered with status {status}: {data[:300].decode(errors='replace')}")
-
-
-def in_process(model_name: str, console: Console) -> Generate:
-    if not has_torch():
-        raise CommandError(
-            "no engine with a model runs on this host.\n"
-            "Start one, name one with --engine URL, "
-            "or `pip install torch transformers` (about 6 GB on Linux)."
-        )
-    console.print(terminal.text(f"Using {model_name} through transformers"))
-    with console.status("Importing torch"):
-        import torch
-        import transformers
-
-        causal_model = transformers.AutoModelForCausalLM
-    transformers.logging.set_verbosity_error()
-    try:  # The hub's own bars show the download.
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
-        model = causal_model.from_pretrained(model_name)
-    except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise CommandError(f"cannot load {model_name}: {reason}\n--model also takes a folder.") from error
-    # Few CPUs have fast 16-bit arithmetic.
-    model = model.cuda() if torch.cuda.is_available() else model.float()
-
-    def ask(prompt: str, most_tokens: int) -> str:
-        if tokenizer.chat_template:
-            messages = [{"role": "user", "content": prompt}]
-            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        inputs = tokenizer(prompt, return_tensors="pt").to(model.device)
-        output = model.generate(**inputs, max_new_tokens=most_tokens, do_sample=False)
-        return str(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
-
-    return ask
+        raise InputError(f"the engine stopped answering: {error}") from error
+    raise InputError(f"the engine answered with status {status}: {data[:300].decode(errors='replace')}")

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from meshtrace import units
-from meshtrace.cli.doctor.check import CALIBRATE, Check
+from meshtrace.cli.doctor.check import CALIBRATE, WITHOUT_A_CEILING, Check
 from meshtrace.hardware import calibration
 from meshtrace.hardware.gpu.vendor import GpuSource
-from meshtrace.hardware.sampler import Health
+from meshtrace.hardware.sampler import SourceHealth
 from meshtrace.records.hardware import Ceilings, GpuReading, Sample
 
 
-def domain_checks(sample: Sample, health: dict[str, Health]) -> Iterator[Check]:
+def domain_checks(sample: Sample, health: dict[str, SourceHealth]) -> Iterator[Check]:
     try:
         ceilings = calibration.load()
     except calibration.CalibrationError as error:
@@ -25,12 +25,7 @@ def domain_checks(sample: Sample, health: dict[str, Health]) -> Iterator[Check]:
         how = "rough; `meshtrace calibrate` refines it" if ceilings.rough else "measured"
         yield Check("DRAM", "ok", f"{source}; ceiling {units.rate(ceilings.dram_bytes_per_s)} ({how})")
     else:
-        yield Check(
-            "DRAM",
-            "absent",
-            f"{source}; no ceiling, so slow decode on the CPU cannot be diagnosed",
-            CALIBRATE,
-        )
+        yield Check("DRAM", "absent", f"{source}; no ceiling, {WITHOUT_A_CEILING}", CALIBRATE)
     if not counter:
         yield Check(
             "DRAM counters", "absent", f"optional: {health['perf'].problem}; {health['resctrl'].problem}"
@@ -42,9 +37,11 @@ def domain_checks(sample: Sample, health: dict[str, Health]) -> Iterator[Check]:
     for driver, state in drivers:
         if state.up is False:
             yield Check("HBM, PCIe", "broken", state.problem, driver.remedy)
-        elif not sample.gpus:
-            remedy = "nothing, without a GPU; in a container, pass the GPUs in (--gpus all)"
-            yield Check("HBM, PCIe", "absent", state.problem, remedy)
+    if not sample.gpus and all(state.up is not False for _, state in drivers):
+        remedy = "nothing, without a GPU; in a container, pass the GPUs in (--gpus all)"
+        yield Check(
+            "HBM, PCIe", "absent", "; ".join(one.problem for _, one in drivers if one.problem), remedy
+        )
 
     if sample.network_rx_bytes is None:
         yield Check("Network", "absent", "no interface but loopback; only pulls and hub downloads are seen")
@@ -63,18 +60,23 @@ def domain_checks(sample: Sample, health: dict[str, Health]) -> Iterator[Check]:
 def _gpu(gpu: GpuReading, ceilings: Ceilings) -> Iterator[Check]:
     name = f"{gpu.name} ({gpu.uuid[:12]})"
     source = "derived from bytes per step" if gpu.hbm_bytes_per_s is None else "measured (GPM)"
+    is_nvidia = gpu.uuid.startswith("GPU-")  # A whole card or a vGPU, which is all that is calibrated.
+    area = "GPU memory" if gpu.unified else "HBM"
     if measured := ceilings.hbm_bytes_per_s.get(gpu.uuid):
-        yield Check("HBM", "ok", f"{name}: {source}; ceiling {units.rate(measured)} (measured)")
-    elif gpu.peak_bytes_per_s and not gpu.partitioned:
-        yield Check("HBM", "ok", f"{name}: {source}; ceiling {units.rate(gpu.peak_bytes_per_s)} (spec)")
+        yield Check(area, "ok", f"{name}: {source}; ceiling {units.rate(measured)} (measured)")
+    elif gpu.peak_bytes_per_s:
+        yield Check(area, "ok", f"{name}: {source}; ceiling {units.rate(gpu.peak_bytes_per_s)} (spec)")
     else:
-        yield Check("HBM", "absent", f"{name}: {source}; no ceiling", f"install torch, and {CALIBRATE}")
+        yield Check(
+            area, "absent", f"{name}: {source}; no ceiling", f"install torch, and {CALIBRATE}" * is_nvidia
+        )
 
     if gpu.unified:
         yield Check("PCIe", "ok", f"{name}: unified memory, so nothing crosses a bus")
     elif gpu.pcie_rx_bytes_per_s is None:
-        finding = f"{name}: the driver gives no throughput, as on a vGPU"
-        yield Check("PCIe", "absent", finding, "pass the whole GPU through to see weights cross the bus")
+        finding = f"{name}: the driver gives no throughput, as on a vGPU, a MIG instance or an AMD card"
+        remedy = "give the engine a whole GPU to see weights cross the bus" * gpu.partitioned
+        yield Check("PCIe", "absent", finding, remedy)
     else:
         measured = ceilings.pcie_bytes_per_s.get(gpu.uuid)
         rate, how = (measured, "measured") if measured else (gpu.link_bytes_per_s, "spec")

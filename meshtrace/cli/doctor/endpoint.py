@@ -8,16 +8,21 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from meshtrace import settings, units
-from meshtrace.cli.doctor.check import CALIBRATE, Check, without_credentials
-from meshtrace.discovery.endpoint import Endpoint, Server
+from meshtrace.cli.doctor.check import CALIBRATE, NO_RUN_QUEUE, WITHOUT_A_CEILING, Check, without_credentials
+from meshtrace.cli.doctor.engine_settings import settings_checks
+from meshtrace.cli.doctor.load import load_checks
+from meshtrace.discovery.endpoint import Endpoint, ServingEngine
 from meshtrace.discovery.load_reader import Activity, LoadReader
 from meshtrace.discovery.local_host import LocalHost
 from meshtrace.discovery.monitor_client import MonitorClient
 from meshtrace.engines import UNKNOWN, named
-from meshtrace.records.hardware import EngineLoad
+from meshtrace.records.hardware import EngineLoad, Sample
+from meshtrace.records.model import ModelFacts
 
+ENDPOINT = "Endpoint"
 _CONNECT_S = 3.0
 _RELAY_S = 0.05  # For a relay to pass the connection on.
+_LASTING_S = 1.0  # A call that has just arrived counts as waiting until the next step.
 _MOST_MODELS = 8
 
 
@@ -29,18 +34,45 @@ def called_url(given: str) -> str:
     return f"{parts.scheme}://{host}:{settings.origin(given)[2]}{prefix}"
 
 
-class Examination:
+class EndpointChecks:
     def __init__(self, url: str, configured: settings.Settings) -> None:
         self._url = url
         self._local = LocalHost(configured.sample_interval_s, configured.engine_keys)
         monitors = [MonitorClient(address, configured.monitor_token) for address in configured.monitors]
         self._endpoint = Endpoint(url, configured, self._local, monitors)
         self._metadata = self._endpoint.metadata
-        self._server: Server | None = None
+        self._server: ServingEngine | None = None
         self._engine = UNKNOWN
         self._load: EngineLoad | None = None
+        self._facts: dict[str, ModelFacts] = {}
 
-    def checks(self) -> list[Check]:
+    def sections(self) -> dict[str, list[Check]]:
+        found = {ENDPOINT: self._set_up(), "Performance": self._performance()}
+        return {title: checks for title, checks in found.items() if checks}
+
+    def _performance(self) -> list[Check]:
+        sample, engine, metadata = self._sample(), self._engine, self._metadata
+        process = sample.processes.get(self._server.engine.key) if self._server else None
+        found = list(settings_checks(engine, self._facts, process, sample.gpus))
+        if load := self._load:
+            if load.waiting:
+                time.sleep(_LASTING_S)
+                load = min(load, self._reader().read() or load, key=lambda one: one.waiting or 0)
+            facts = next(iter(self._facts.values()), ModelFacts())
+            found += load_checks(
+                engine, facts, load, metadata.text("/metrics") if engine.outcome_series else ""
+            )
+        return found
+
+    def _sample(self) -> Sample:
+        now_ns = time.monotonic_ns()
+        samples = self._server.host.samples(now_ns, now_ns) if self._server else ()
+        return samples[-1] if samples else Sample(now_ns)
+
+    def _reader(self) -> LoadReader:
+        return LoadReader(self._metadata, Activity, engine=self._engine)
+
+    def _set_up(self) -> list[Check]:
         """The first that has a remedy has the smallest step: a variable, then a command, then a restart."""
         endpoint = self._endpoint
         endpoint.locate()
@@ -90,6 +122,8 @@ class Examination:
             where = without_credentials(endpoint.monitor.url)
             finding = f"the monitor at {where} gives no readings: {endpoint.monitor.problem}"
             return Check("Hardware", "broken", finding, self._start_a_monitor())
+        if endpoint.is_here and not (endpoint.monitor or self._local.is_sampled):
+            return Check("Hardware", "absent", f"sampling is off, {lost}", "unset MESHTRACE_SAMPLE_INTERVAL")
         near = (
             endpoint.monitor.engines if endpoint.monitor else self._local.engines if endpoint.is_here else ()
         )
@@ -105,26 +139,20 @@ class Examination:
             return Check("Hardware", "absent", finding, remedy)
         if endpoint.monitor:
             remedy = "run the monitor in the engine's process namespace (with Docker, --pid=host)"
-            return Check(
-                "Hardware", "absent", f"its monitor does not see the engine's process, {lost}", remedy
-            )
-        where = (
-            "its process is not seen here, as behind a tunnel"
-            if endpoint.is_here
-            else "it is on another host"
-        )
+            finding = f"its monitor does not see the engine's process, {lost}"
+            return Check("Hardware", "absent", finding, remedy)
+        where = "it is on another host"
+        if endpoint.is_here:
+            where = "its process is not seen here, as behind a tunnel"
         return Check("Hardware", "absent", f"{where}, {lost}", self._start_a_monitor())
 
-    def _process(self, server: Server) -> Check:
-        now_ns, key = time.monotonic_ns(), server.engine.key
-        samples = server.host.samples(now_ns, now_ns)
-        process = samples[-1].processes.get(key) if samples else None
+    def _process(self, server: ServingEngine) -> Check:
+        process = self._sample().processes.get(server.engine.key)
         if process is None or process.run_queue_s is None:
-            finding = "its wait for a core cannot be read, so compute-bound work cannot be diagnosed"
             remedy = (
                 "let meshtrace see the engine's process: on Linux, in its namespace, with no hidepid on /proc"
             )
-            return Check("Hardware", "absent", finding, remedy)
+            return Check("Hardware", "absent", NO_RUN_QUEUE, remedy)
         how = "on this host" if server.host is self._local else "by its monitor"
         keys = ", ".join(one.engine.key for one in self._endpoint.servers())
         return Check("Hardware", "ok", f"the process that listens at {keys} is read {how}")
@@ -136,16 +164,11 @@ class Examination:
         readings = self._server.host.readings(self._server.engine.key, now_ns, now_ns)
         process = readings.samples[-1].processes.get(readings.engine) if readings.samples else None
         if dram := readings.ceilings.dram_bytes_per_s:
-            yield Check(
-                "DRAM ceiling",
-                "ok",
-                f"{units.rate(dram)} ({'rough' if readings.ceilings.rough else 'measured'})",
-            )
+            how = "rough" if readings.ceilings.rough else "measured"
+            yield Check("DRAM ceiling", "ok", f"{units.rate(dram)} ({how})")
         elif not (process and process.accelerated):
             remedy = CALIBRATE if self._server.host is self._local else f"on the engine's host, {CALIBRATE}"
-            yield Check(
-                "DRAM ceiling", "absent", "none, so slow decode on the CPU cannot be diagnosed", remedy
-            )
+            yield Check("DRAM ceiling", "absent", f"none, {WITHOUT_A_CEILING}", remedy)
 
     def _models(self) -> Iterator[Check]:
         models = self._engine.served_models(self._metadata)[:_MOST_MODELS]
@@ -154,6 +177,7 @@ class Examination:
         for model in models:
             self._endpoint.look_up(self._server, self._engine.name, model)
             facts = self._endpoint.facts(self._server, model)
+            self._facts |= {model: facts} if facts else {}
             if facts and facts.step_bytes:
                 yield Check("Model", "ok", f"{model or 'it'} reads {units.size(facts.step_bytes)} per token")
             elif not model and self._engine.loads_on_demand:
@@ -165,27 +189,19 @@ class Examination:
 
     def _queue(self) -> Check:
         engine, subject = self._engine, "Other callers"
+        lost = "only this app's own calls are counted"
         if not engine.load_series:
-            return Check(
-                subject,
-                "absent",
-                "it has no metrics page that meshtrace reads; only this app's own calls are counted",
-            )
+            return Check(subject, "absent", f"it has no metrics page that meshtrace reads; {lost}")
         if self._metadata.may_sleep:
             return Check(subject, "ok", "its metrics are read while it works; asking now could wake it")
-        reader = LoadReader(self._metadata, Activity)
+        reader = self._reader()
         self._load = reader.read()
         if self._load:
             return Check(subject, "ok", "its metrics give the batch and the queue, with other apps' calls")
         remedy = "let the app reach /metrics on the engine, through any proxy"
         if engine.metrics_flag:
             remedy = f"start {engine.title} with {engine.metrics_flag}"
-        return Check(
-            subject,
-            "absent",
-            f"/metrics gives nothing ({reader.problem}); only this app's own calls are counted",
-            remedy,
-        )
+        return Check(subject, "absent", f"/metrics gives nothing ({reader.problem}); {lost}", remedy)
 
     def _phases(self) -> Check:
         timed_by = self._engine.timed_by

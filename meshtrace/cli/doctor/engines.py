@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from meshtrace import settings, units
-from meshtrace.cli.doctor.check import CALIBRATE, Check, without_credentials
+from meshtrace.cli.doctor.check import CALIBRATE, NO_RUN_QUEUE, Check, without_credentials
 from meshtrace.discovery import monitor_client, ports
 from meshtrace.records.hardware import Sample
 from meshtrace.records.model import ModelFacts
@@ -23,12 +23,7 @@ def engine_checks(
         process = sample.processes.get(one.url)
         if process is None or process.run_queue_s is None:
             remedy = "run on Linux, with /proc mounted without hidepid"
-            yield Check(
-                "",
-                "absent",
-                "its wait for a core cannot be read, so compute-bound work cannot be diagnosed",
-                remedy,
-            )
+            yield Check("", "absent", NO_RUN_QUEUE, remedy)
         for model in engine.served_models(metadata):
             yield _model(model or "its model", engine.look_up(metadata, model))
 

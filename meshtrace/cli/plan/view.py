@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from rich.console import RenderableType
 
 from meshtrace import units
 from meshtrace.cli.terminal import table, text
-from meshtrace.plan.figures import Plain
+from meshtrace.json_fields import Json
 from meshtrace.report import wording
 
 _SPLITS = {"tensor": ", tensor parallel", "layers": ", split by layers", None: ""}
 
 
-def parts(plan: Plain) -> Iterator[RenderableType]:
+def parts(plan: Json) -> Iterator[RenderableType]:
     speed = plan["speed"]
     yield text(_title(plan), "bold")
     if speed and speed["expected"]:
@@ -37,31 +38,38 @@ def parts(plan: Plain) -> Iterator[RenderableType]:
         yield rows
 
 
-def _title(plan: Plain) -> str:
+def _title(plan: Json) -> str:
     device, bandwidth = plan["device"], plan["device"]["bandwidth"]
     name = f"{device['gpus']} x {device['name']}" if device["gpus"] > 1 else device["name"]
     rate = f", {units.rate(bandwidth['value'])} ({bandwidth['basis']})" if bandwidth else ""
     load = f"{units.plural(plan['sequences'], 'sequence')} of {plan['context_tokens']:,} tokens"
-    return f"{plan['model']['name']} on {name}{rate}{_SPLITS[device['split']]}: {load}"
+    layout = _SPLITS[device["split"]]
+    if device["tensor"] > 1 and device["pipeline"] > 1:
+        layout += f" in {device['pipeline']} stages"
+    if device["data"] > 1:
+        layout += f", for each of {device['data']} data parallel ranks"
+    return f"{plan['model']['name']} on {name}{rate}{layout}: {load}"
 
 
-def _expected(expected: Plain, sequences: int) -> str:
+def _expected(expected: Json, sequences: int) -> str:
     line = f"Expect about {units.number(expected['tokens_per_s'])} tokens/s ({_range(expected)})"
     if sequences > 1:
         line += f" for each sequence, {units.number(expected['tokens_per_s'] * sequences)} in all"
     if share := expected["share_on_cpu"]:
         line += f". The CPU reads {wording.percent(share)} of each step's weights"
+    if share := expected["share_in_exchanges"]:
+        line += f". Exchanges between the GPUs take {wording.percent(share)} of each step"
     return f"{line}."
 
 
-def _range(expected: Plain) -> str:
+def _range(expected: Json) -> str:
     return f"{units.number(expected['low'])} to {units.number(expected['high'])}"
 
 
-def _memory(plan: Plain) -> RenderableType:
+def _memory(plan: Json) -> RenderableType:
     memory, device, rows = plan["memory"], plan["device"], table("Memory", ">", "")
 
-    def add(title: str, figure: Plain | None, remark: str = "") -> None:
+    def add(title: str, figure: Json | None, remark: str = "") -> None:
         if figure:
             rows.add_row(title, _bytes(figure["value"]), figure["basis"] + remark)
 
@@ -73,9 +81,9 @@ def _memory(plan: Plain) -> RenderableType:
         title = f"  {group['layers']} {group['kind']} layers{window}"
         rows.add_row(title, _bytes(group["bytes_per_sequence"]), style="dim")
     add("Recurrent state, one sequence", memory["state_per_sequence"])
-    if plan["sequences"] > 1:
-        add(f"KV cache, {plan['sequences']:,} sequences", memory["kv_total"])
-        add(f"Recurrent state, {plan['sequences']:,} sequences", memory["state_total"])
+    if (sequences := math.ceil(plan["sequences"] / plan["device"]["data"])) > 1:
+        add(f"KV cache, {sequences:,} sequences", memory["kv_total"])
+        add(f"Recurrent state, {sequences:,} sequences", memory["state_total"])
     add("Overhead", memory["overhead"])
     add("Total", memory["total"], {True: ": it fits", False: ": it does not fit", None: ""}[memory["fits"]])
     if each := device["memory"]:
@@ -91,7 +99,7 @@ def _memory(plan: Plain) -> RenderableType:
     return rows
 
 
-def _ceilings(speed: Plain) -> RenderableType:
+def _ceilings(speed: Json) -> RenderableType:
     read = units.size(speed["bytes_per_step"]["value"])
     caption = (
         f"With full contexts, a step reads {read}. A ceiling counts only those bytes: engines are slower."
@@ -108,7 +116,7 @@ def _ceilings(speed: Plain) -> RenderableType:
     return rows
 
 
-def _target(target: Plain) -> RenderableType:
+def _target(target: Json) -> RenderableType:
     tokens_per_s, attainable = target["tokens_per_s"], target["attainable"]
     caption = f"The device's memory gives about {units.rate(attainable['value'])}." if attainable else ""
     title = f"For {tokens_per_s:g} tokens/s"

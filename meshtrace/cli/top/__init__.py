@@ -13,10 +13,11 @@ from collections import deque
 from typing import Any
 
 from meshtrace import settings
-from meshtrace.cli.errors import CommandError
 from meshtrace.cli.top import screen
 from meshtrace.cli.top.screen import Row
-from meshtrace.cli.top.sources import KEPT_REQUESTS, Address, JournalTail, News
+from meshtrace.cli.top.sources import KEPT_REQUESTS, JournalTail, LivePage, Update
+from meshtrace.errors import InputError
+from meshtrace.json_fields import Json
 from meshtrace.records.journal import Line
 
 _REFRESH_S = 2.0
@@ -38,37 +39,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
 class View:
     def __init__(self, name: str) -> None:
         is_address = "://" in name or (re.fullmatch(r"[\w.\[\]:-]*:\d+", name) and not os.path.exists(name))
-        self._source: Address | JournalTail = JournalTail(name)
+        self._source: LivePage | JournalTail = JournalTail(name)
         if is_address:
             url = name if "://" in name else f"http://{'127.0.0.1' * name.startswith(':')}{name}"
-            self._source = Address(settings.http_url("SOURCE", url), settings.monitor_token(os.environ))
+            self._source = LivePage(settings.http_url("SOURCE", url), settings.monitor_token(os.environ))
         self.name = re.sub(r"//.*@", "//", name)
         self.problem = ""
         self.is_open = False
         self._lines: deque[Line] = deque(maxlen=KEPT_REQUESTS)
-        self._news = News()
-        self._now: dict[str, Any] | None = None
+        self._update = Update()
+        self._now: Json | None = None
         self._chosen: Line | None = None  # With none, the list follows the newest request.
         self._scrolled = 0
 
     def refresh(self) -> None:
         try:
-            self._news, self.problem = self._source.read(), ""
+            self._update, self.problem = self._source.read(), ""
         except OSError as error:
-            self._news, self.problem = News(open=self._news.open and []), error.strerror or str(error)
-        if self._news.finished:
-            self._lines += self._news.finished
+            self._update, self.problem = Update(open=self._update.open and []), error.strerror or str(error)
+        if self._update.finished:
+            self._lines += self._update.finished
             self._now = screen.digest(self._lines)
 
     def move(self, step: int) -> None:
         if self.is_open:
             self._scrolled = max(self._scrolled + step, 0)
         elif self._lines:
-            at = (
-                self._lines.index(self._chosen)
-                if self._chosen and self._chosen in self._lines
-                else len(self._lines)
-            )
+            chosen = self._chosen
+            at = self._lines.index(chosen) if chosen and chosen in self._lines else len(self._lines)
             self._chosen = self._lines[max(at - step, 0)] if at - step < len(self._lines) else None
 
     def open(self) -> None:
@@ -80,13 +78,10 @@ class View:
             rows = screen.request(self._chosen, width)
             self._scrolled = min(self._scrolled, max(len(rows) - height + 1, 0))
             rows = rows[self._scrolled :][: height - 1]
-            return [
-                *rows,
-                *[Row("")] * (height - 1 - len(rows)),
-                Row("Up and Down scroll, Enter goes back, q quits."),
-            ]
+            rows += [Row("")] * (height - 1 - len(rows))
+            return [*rows, Row("Up and Down scroll, Enter goes back, q quits.")]
         title = f"meshtrace top  {f'CANNOT READ IT ({self.problem})  ' * bool(self.problem)}{self.name}"
-        return screen.overview(title, self._lines, self._now, self._news, self._chosen, width, height)
+        return screen.overview(title, self._lines, self._now, self._update, self._chosen, width, height)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -94,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
     view.refresh()
     if view.problem:
         hint = "" if arguments.source else ". Name a journal, or the address of a proxy or an app"
-        raise CommandError(f"cannot read {view.name}: {view.problem}{hint}")
+        raise InputError(f"cannot read {view.name}: {view.problem}{hint}")
     if arguments.once or not (sys.stdin.isatty() and sys.stdout.isatty()) or sys.platform == "win32":
         width, height = shutil.get_terminal_size((100, 30))
         print("\n".join(_shown(row, width).rstrip() for row in view.rows(width, height)[:-1]).rstrip())
@@ -112,19 +107,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _shown(row: Row, width: int) -> str:
     text, encoding = screen.fit(row.text, width), sys.stdout.encoding
-    return (
-        text
-        if encoding.lower() == "utf-8"
-        else text.translate(_ASCII).encode(encoding, "replace").decode(encoding)
-    )
+    if encoding.lower() == "utf-8":
+        return text
+    return text.translate(_ASCII).encode(encoding, "replace").decode(encoding)
 
 
 def _interact(window: Any, view: View) -> None:
     import curses
 
-    for nicety in (curses.use_default_colors, lambda: curses.curs_set(0)):
+    for optional_setup in (curses.use_default_colors, lambda: curses.curs_set(0)):
         with contextlib.suppress(curses.error):
-            nicety()
+            optional_setup()
     styles = {"plain": curses.A_NORMAL, "heading": curses.A_BOLD, "chosen": curses.A_REVERSE}
     steps = {curses.KEY_UP: -1, ord("k"): -1, curses.KEY_DOWN: 1, ord("j"): 1}
     steps |= {curses.KEY_PPAGE: -10, curses.KEY_NPAGE: 10}

@@ -23,7 +23,7 @@ _OVERLAP_NS = 3 * 10**9  # Other workers' requests come a little late.
 
 
 @dataclass
-class News:
+class Update:
     finished: list[Line] = field(default_factory=list)
     open: list[OpenRequest] | None = None  # None where the source cannot say.
     in_flight: int = 0
@@ -34,7 +34,7 @@ class JournalTail:
         self._path = path
         self._file: BinaryIO | None = None
 
-    def read(self) -> News:
+    def read(self) -> Update:
         """Raises OSError. A rotated file is read to its end before the new one."""
         texts, was_open = self._new_lines(), self._file is not None
         try:
@@ -50,7 +50,7 @@ class JournalTail:
         lines = _lines(filter(None, (json_fields.parse(text) for text in texts[-KEPT_REQUESTS:])))
         if not (lines or was_open) and any(text.strip() for text in texts):
             raise OSError("its last lines are not a journal's. A compressed journal must be unpacked first")
-        return News(lines)
+        return Update(lines)
 
     def close(self) -> None:
         if self._file:
@@ -72,14 +72,14 @@ class JournalTail:
         return whole
 
 
-class Address:
+class LivePage:
     def __init__(self, url: str, token: str | None) -> None:
         self._url = url.removesuffix("/metrics") + live.ROUTE
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._after_ns = 0
         self._seen: set[int | None] = set()
 
-    def read(self) -> News:
+    def read(self) -> Update:
         """Raises OSError."""
         status, data = fetch(f"{self._url}?after={self._after_ns}", headers=self._headers)
         if status == 401:
@@ -89,21 +89,15 @@ class Address:
             raise OSError("it is neither `meshtrace proxy` nor the Prometheus port of an app of this release")
         finished = {json_fields.count(one, "at_ns"): one for one in json_fields.children(sent, "finished")}
         new = sorted(finished.keys() - self._seen, key=lambda at_ns: at_ns or 0)
-        self._seen, self._after_ns = (
-            set(finished),
-            max((json_fields.count(sent, "now_ns") or 0) - _OVERLAP_NS, 0),
-        )
+        self._seen = set(finished)
+        self._after_ns = max((json_fields.count(sent, "now_ns") or 0) - _OVERLAP_NS, 0)
         try:
             still_open = decode(list[OpenRequest], sent.get("open"), "open")
         except DecodeError as error:
             raise OSError(f"its answer is damaged: {error}") from error
         lines = _lines(json_fields.child(finished[at_ns], "line") for at_ns in new)
-        return News(
-            lines, sorted(still_open, key=lambda one: -one.age_s), json_fields.count(sent, "in_flight") or 0
-        )
-
-    def close(self) -> None:
-        pass
+        still_open.sort(key=lambda one: -one.age_s)
+        return Update(lines, still_open, json_fields.count(sent, "in_flight") or 0)
 
 
 def _lines(stored: Iterable[Json]) -> list[Line]:

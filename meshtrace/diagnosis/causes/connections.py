@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from meshtrace import units
-from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Proposal, Rule, Turn
-from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.diagnosis.causes import failures
+from meshtrace.diagnosis.phase_interval import PhaseInterval
+from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Order, Proposal, Rule
 from meshtrace.records.verdict import Evidence
 
 # By a stage's name: what it was, and the id and the text of its action.
@@ -21,7 +22,7 @@ _LEGS = {
     "tls": ("the TLS handshake with {}", "keep_connections", "Keep connections to {} open: reuse one client"),
     "send": ("sending the request to {}", "faster_upload", "Send {} less, or over a faster link"),
     "transport": (
-        "the way to {} and back, outside the engine",
+        "the network or a gateway on the way to {}",
         "shorter_path",
         "Remove the delay between the app and {}: check the network and each gateway",
     ),
@@ -40,12 +41,12 @@ class Retries(Rule):
         Alert("Retries", "The trace names the server, and the error of each attempt."),
     )
     phases = ("admission",)
-    turn = Turn.AVOIDABLE
+    order = Order.AVOIDABLE
 
-    def claim(self, stretch: Stretch) -> float:
-        return stretch.span.retried
+    def claim(self, interval: PhaseInterval) -> float:
+        return interval.span.retried
 
-    def subject(self, stretch: Stretch) -> None:
+    def subject(self, interval: PhaseInterval) -> None:
         return None
 
     def names(self, claims: Claims) -> str:
@@ -53,7 +54,7 @@ class Retries(Rule):
 
     def explain(self, claims: Claims) -> Finding:
         attempts = _attempts(claims)
-        errors = ", ".join(dict.fromkeys(one.span.error_type or "error" for one in attempts))
+        errors = ", ".join(dict.fromkeys(failures.status(one) for one in attempts))
         paused_s = claims.seconds - sum(one.critical_s for one in attempts)
         return Finding(
             f"{units.plural(len(attempts), 'attempt')} at {_server(claims)} failed ({errors}), "
@@ -65,18 +66,20 @@ class Retries(Rule):
         )
 
     def propose(self, claims: Claims) -> Iterator[Proposal]:
-        text = f"Find out why calls to {_server(claims)} fail"
         # Where the last attempt failed too, a call that worked would take a time that nobody has seen.
         spans = claims.main.timeline.spans
-        last = max(_attempts(claims), key=lambda one: one.span.end_ns, default=claims.main).span
-        if any(one.name == "back-off" and one.retried and one.start_ns >= last.end_ns for one in spans):
-            yield claims.removal("no_retries", text)
-        else:
-            yield Proposal("no_retries", text)
+        last = max(_attempts(claims), key=lambda one: one.span.end_ns, default=claims.main)
+        remedy = Proposal("no_retries", f"Find out why calls to {_server(claims)} fail", kind=None)
+        if last.span.call:
+            remedy = failures.remedy("no_retries", last)
+        if any(one.name == "back-off" and one.retried and one.start_ns >= last.span.end_ns for one in spans):
+            savings = claims.removal(remedy.id, remedy.text).savings
+            remedy = remedy._replace(savings=savings, basis="measured", kind=remedy.kind or "code")
+        yield remedy
 
 
-def _attempts(claims: Claims) -> list[Stretch]:
-    return [claim.stretch for claim in claims if claim.stretch.span.kind != "marker"]
+def _attempts(claims: Claims) -> list[PhaseInterval]:
+    return [claim.interval for claim in claims if claim.interval.span.kind != "marker"]
 
 
 def _server(claims: Claims) -> str:
@@ -96,27 +99,27 @@ class ConnectionPool(Rule):
         Alert("ConnectionPool", "The trace names the server. The engine may well be idle."),
     )
     phases = ("admission",)
-    turn = Turn.AVOIDABLE
+    order = Order.AVOIDABLE + 1
 
-    def claim(self, stretch: Stretch) -> float:
-        return stretch.is_stage and stretch.span.name == "connection_pool"
+    def claim(self, interval: PhaseInterval) -> float:
+        return interval.is_stage and interval.span.name == "connection_pool"
 
-    def subject(self, stretch: Stretch) -> str:
-        return stretch.server
+    def subject(self, interval: PhaseInterval) -> str:
+        return interval.server
 
     def explain(self, claims: Claims) -> Finding:
         return Finding(
             f"waited {units.seconds(claims.seconds)} for a connection to {claims.main.server}: "
-            "all those of the client's pool were in use",
+            "every connection in the client's pool was in use",
             [Evidence("pool_wait", claims.seconds, "s", "measured")],
         )
 
     def propose(self, claims: Claims) -> Iterator[Proposal]:
-        stretch = claims.main
+        interval = claims.main
         text = (
             "Raise the HTTP client's limit (httpx: max_connections, aiohttp: limit, requests: pool_maxsize)"
         )
-        if stretch.call and stretch.call.engine_busy_in_pool_wait:
+        if interval.call and interval.call.engine_busy_in_pool_wait:
             # The wait may only move to the engine, or turn into a larger batch.
             yield Proposal("larger_pool", f"{text}, if the engine can serve more calls at once")
         else:
@@ -126,7 +129,7 @@ class ConnectionPool(Rule):
 class SlowLink(Rule):
     cause = Cause(
         "slow_link",
-        "the way to the engine is slow",
+        "the network or a gateway in front of the engine is slow",
         "The client timed DNS, connecting, TLS or sending a large body. Or the call took longer than the "
         "engine's own total, or the engine's process stood idle during it: that is the network or a gateway.",
         "Keep connections open, fix the name or the route, or move the app nearer to the engine.",
@@ -137,11 +140,11 @@ class SlowLink(Rule):
     phases = ("transport",)
     domains = ("network",)
 
-    def claim(self, stretch: Stretch) -> float:
-        return stretch.span.name in _LEGS
+    def claim(self, interval: PhaseInterval) -> float:
+        return interval.span.name in _LEGS
 
-    def subject(self, stretch: Stretch) -> tuple[str, str]:
-        return stretch.server, stretch.span.name
+    def subject(self, interval: PhaseInterval) -> tuple[str, str]:
+        return interval.server, interval.span.name
 
     def explain(self, claims: Claims) -> Finding:
         name = claims.main.span.name

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Proposal, Rule, Turn
-from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.diagnosis.phase_interval import PhaseInterval
+from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Order, Proposal, Rule
 from meshtrace.performance.shares import clamp, ramp
 from meshtrace.performance.step_cost import changed_step_s, step_cost
 from meshtrace.records.verdict import Evidence
@@ -29,16 +29,16 @@ class GpuThrottled(Rule):
         Alert("GpuThrottled", "`nvidia-smi -q -d PERFORMANCE` gives the reason."),
     )
     phases = ("prefill", "decode")
-    turn = Turn.DENIED
+    order = Order.THROTTLING
 
-    def claim(self, stretch: Stretch) -> float:
-        gpu = stretch.conditions.gpu
+    def claim(self, interval: PhaseInterval) -> float:
+        gpu = interval.conditions.gpu
         if gpu is None or not gpu.throttle or not gpu.clock_share:
             return 0
         fallen = gpu.throttled_share * ramp(gpu.clock_share, *_THROTTLED_CLOCK_SHARES[gpu.throttle])
         most = fallen * (1 - gpu.clock_share)
-        lost = fallen * _lost_in_decode(stretch, gpu.clock_share) if stretch.phase == "decode" else most
-        return stretch.lost_share(lost, 0, most)
+        lost = fallen * _lost_in_decode(interval, gpu.clock_share) if interval.phase == "decode" else most
+        return interval.lost_share(lost, 0, most)
 
     def explain(self, claims: Claims) -> Finding:
         gpu = claims.main.conditions.gpu
@@ -49,12 +49,13 @@ class GpuThrottled(Rule):
         )
 
     def propose(self, claims: Claims) -> Iterator[Proposal]:
-        yield claims.removal("full_gpu_clock", "Fix the GPU's power limit or its cooling", "modelled")
+        text = "Fix the GPU's power limit or its cooling"
+        yield claims.removal("full_gpu_clock", text, "modelled").of_kind("hardware")
 
 
-def _lost_in_decode(stretch: Stretch, clock_share: float) -> float:
-    step_s, step, device = stretch.left_step_s, stretch.step, stretch.device
-    if not (step_s and device and stretch.facts.step_bytes):
+def _lost_in_decode(interval: PhaseInterval, clock_share: float) -> float:
+    step_s, step, device = interval.left_step_s, interval.step, interval.device
+    if not (step_s and device and interval.facts.step_bytes):
         return (1 - clock_share) ** 2  # Little at first, and nearly all of it as the clock nears zero.
     slowed = replace(device, clock_share=clock_share)
     stock = step_cost(step, device)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 
 from meshtrace import units
-from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Proposal, Rule, Turn
-from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.diagnosis.phase_interval import PhaseInterval
+from meshtrace.diagnosis.rival_actions import move
+from meshtrace.diagnosis.rivals import RivalRule, with_untraced
+from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Order, Proposal, Rule
 from meshtrace.performance.intervals import overlap_ns
 from meshtrace.performance.shares import clamp, ramp
+from meshtrace.records.timeline import UNTRACED
 from meshtrace.records.verdict import Domain, Evidence
 from meshtrace.units import NS_PER_S
 
@@ -16,108 +20,171 @@ from meshtrace.units import NS_PER_S
 _PROMPT_TIME_MARGIN = 2
 # With its KV cache this full, an engine has no room for another sequence.
 _FULL_KV_SHARES = (0.7, 0.9)
+# With fewer prompt tokens in a step, reading the weights binds it, and all prompts get slower.
+_SMALLEST_CHUNK_TOKENS = {"cpu": 64, "gpu": 512}
 
 
-class PrefillInterference(Rule):
+class PrefillInterference(RivalRule):
     cause = Cause(
         "prefill_interference",
         "calls stand still while other calls' prompts are evaluated",
-        "Another call's prompt was evaluated at that moment: this process saw it, or the engine's count of "
-        "prompt tokens grew. In a stream, the seconds are the gaps between tokens that coincide with it. In "
-        "a whole reply, they are the overlap, up to the excess over the baseline.",
+        "Another call's prompt was evaluated at that moment: meshtrace saw it, the engine's count of prompt "
+        "tokens grew, or one of its slots took a new call. In a stream, the seconds are the gaps between "
+        "tokens that coincide with it. In a whole reply, they are the overlap, up to the excess over the "
+        "baseline.",
         "Send long prompts to a server of their own, or evaluate them in smaller pieces.",
         "#e8590c",
         "real engines",
-        Alert("PrefillInterference", "The trace gives the number and the size of the other prompts."),
+        Alert("PrefillInterference", "The trace names the agent whose prompts they were."),
     )
     phases = ("engine_queue", "prefill", "decode")
-    turn = Turn.STALLS
+    order = Order.STALLS
 
-    def claim(self, stretch: Stretch) -> float:
-        if stretch.call is None or stretch.facts.slots == 1 or not stretch.is_stage:
+    def claim(self, interval: PhaseInterval) -> float:
+        if interval.call is None or interval.facts.slots == 1 or not interval.is_stage:
             return 0
-        if stretch.call.sharing is None and not stretch.conditions.load.prompt_tokens:
+        if interval.call.sharing is None and not _counted_tokens(interval):
             return 0  # Nothing shows another prompt.
-        overlap = overlap_ns(stretch.sharing.prompts, [stretch.interval]) / NS_PER_S / stretch.duration_s
-        if stretch.phase == "engine_queue":  # With every slot taken, it would have waited anyway.
-            has_a_slot = stretch.call.callers_ahead < (stretch.facts.slots or float("inf"))
-            return overlap if stretch.engine.batches and has_a_slot else 0
-        if stretch.phase == "prefill":  # Prompts that are evaluated together share the time by their length.
-            theirs = stretch.sharing.prompt_tokens
-            their_share = theirs / (theirs + stretch.evaluated_tokens) if theirs else 0
-            return stretch.lost_share(overlap * their_share, 0, overlap)
-        if stretch.call.rhythm:
-            return _in_a_stream(stretch, stretch.call.rhythm.usual_gap_s, overlap)
-        unseen = _unseen_prompts_share(stretch, 0)
-        return stretch.lost_share(overlap, 0, clamp(overlap + unseen))
+        bounds_ns = interval.span.start_ns, interval.span.end_ns
+        overlap = overlap_ns(interval.sharing.prompts, [bounds_ns]) / NS_PER_S / interval.duration_s
+        if interval.phase == "engine_queue":
+            return clamp(overlap + _unseen_while_waiting(interval)) * _had_a_slot(interval)
+        if interval.phase == "prefill":  # Prompts that are evaluated together share the time by their length.
+            theirs = interval.sharing.prompt_tokens
+            their_share = theirs / (theirs + interval.evaluated_tokens) if theirs else 0
+            most, estimate = clamp(overlap + _unseen_while_waiting(interval)), overlap * their_share
+            if interval.may_hold_a_wait and interval.conditions.load.prompt_tokens and not theirs:
+                unseen = _unseen_tokens(interval)  # Such a prefill has no baseline to go by.
+                estimate = unseen and min(most, unseen / (unseen + interval.evaluated_tokens))
+            return interval.lost_share(estimate, 0, most)
+        if interval.call.rhythm:
+            return _in_a_stream(interval, interval.call.rhythm.usual_gap_s, overlap)
+        unseen = _unseen_prompts_share(interval, 0)
+        return interval.lost_share(overlap, 0, clamp(overlap + unseen))
 
-    def explain(self, claims: Claims) -> Finding:
-        sharing = claims.main.sharing
-        tokens = sharing.prompt_tokens + _unseen_tokens(claims.main)
-        counted = sharing.prompt_count and tokens < 2 * sharing.prompt_tokens
-        whose = "other calls' prompts were"
-        if counted:
-            whose = (
-                "another call's prompt was"
-                if sharing.prompt_count == 1
-                else f"{sharing.prompt_count} {whose}"
-            )
-        size = f"{'' if counted else 'about '}{tokens:,.0f} tokens"
-        what = {"decode": "its tokens stopped", "prefill": "its prompt was held up"}.get(claims.main.phase)
-        return Finding(
-            f"{what or 'it waited'} while {whose} evaluated ({size})",
-            [
-                Evidence(
-                    "stalled_time", claims.seconds, "s", "measured" if claims.main.stalls else "derived"
-                ),
-                Evidence("other_prompt_tokens", tokens, "{token}", "measured" if counted else "derived"),
-            ],
+    def weights(self, interval: PhaseInterval) -> Mapping[str, float]:
+        sharing = interval.sharing
+        seen_s = sum(one.prompts_s for one in sharing.rivals)
+        if not seen_s:  # Whole replies that are still in flight, or else other processes.
+            traced = {one.agent: one.decoding_s for one in sharing.rivals if sharing.unplaced_prompt_tokens}
+            return with_untraced(interval, traced, 0 if traced else 1)
+        # Where the slots timed the untraced prompts, their tokens would count them again.
+        timed = any(one.agent == UNTRACED for one in sharing.rivals) or not sharing.prompt_tokens
+        more = (
+            0
+            if timed
+            else max(_unseen_tokens(interval) - sharing.unplaced_prompt_tokens, 0) / sharing.prompt_tokens
+        )
+        return with_untraced(
+            interval, {one.agent: one.prompts_s for one in sharing.rivals}, seen_s * (1 + more)
         )
 
+    def explain(self, claims: Claims) -> Finding:
+        interval, culprit = claims.main, self.culprit(claims)
+        what = {"decode": "the answer stopped", "prefill": "the prompt was held up"}.get(interval.phase)
+        whose = f"prompts {culprit.mostly}from {culprit.title}" if culprit else "other calls' prompts"
+        detail = f"{what or 'the call waited'} while the engine evaluated {whose}"
+        evidence = [
+            Evidence("stalled_time", claims.seconds, "s", "measured" if interval.stalls else "derived")
+        ]
+        if culprit:
+            evidence.append(culprit.evidence())
+        if tokens := culprit and culprit.rival.longest_prompt_tokens:
+            detail += f", the longest with {tokens:,} new tokens"
+            evidence.append(Evidence("other_prompt_tokens", tokens, "{token}", "measured"))
+        return Finding(detail, evidence)
+
     def propose(self, claims: Claims) -> Iterator[Proposal]:
-        yield claims.removal("separate_prompts", "Send long prompts to a server of their own")
-        if claims.main.phase == "decode":
-            setting = claims.main.setting("prefill_chunk")
-            yield Proposal("smaller_prefill_chunks", f"Evaluate prompts in smaller pieces{setting}")
+        interval, culprit = claims.main, self.culprit(claims)
+        if culprit and culprit.is_another_agent:
+            yield move(culprit, "measured")
+        yield claims.removal("separate_prompts", "Send long prompts to a server of their own").of_kind(
+            "hardware"
+        )
+        if interval.phase == "decode":
+            yield from _smaller_chunks(claims)
 
 
-def _in_a_stream(stretch: Stretch, usual_gap_s: float, overlap: float) -> float:
-    overlaps_ns = [(overlap_ns([gap], stretch.sharing.prompts), share) for gap, share in stretch.stalls]
-    matched = sum(length_ns * share for length_ns, share in overlaps_ns) / NS_PER_S / stretch.duration_s
+def _smaller_chunks(claims: Claims) -> Iterator[Proposal]:
+    """Each step of the call then waits for one piece, so it gains only if it ends before the prompts."""
+    interval = claims.main
+    chunk = _SMALLEST_CHUNK_TOKENS.get(interval.conditions.processor)
+    if not (chunk and (change := interval.change("prefill_chunk", chunk))):
+        return
+    chunk = int(change.proposed) if change.proposed and change.proposed.isdecimal() else chunk
+    tokens = interval.sharing.prompt_tokens + _unseen_tokens(interval)
+    if tokens > chunk * interval.steps:
+        text = "answers then go on between the pieces of a long prompt"
+        fraction = 1 - chunk * interval.steps / tokens
+        yield claims.removal("smaller_prefill_chunks", text, "modelled", fraction).by_setting(change)
+
+
+def _had_a_slot(wait: PhaseInterval) -> float:
+    """With every slot taken, or no room in the KV cache, it would have waited anyway."""
+    load, ahead = wait.conditions.load, wait.call.callers_ahead if wait.call else 0
+    if not wait.engine.batches or max(ahead, load.running or 0) >= (wait.facts.slots or float("inf")):
+        return 0
+    return 1 - ramp(load.kv_used_share or 0, *_FULL_KV_SHARES)
+
+
+def _unseen_while_waiting(interval: PhaseInterval) -> float:
+    """Under untraced load the count always grows, so it needs the engine's word that no call queued."""
+    if any(load.waiting for load in interval.loads) or (
+        interval.call and interval.call.queue_reported and interval.phase == "engine_queue"
+    ):
+        return 0
+    return _PROMPT_TIME_MARGIN * _unseen_prompts_share(interval, interval.step_s or 0)
+
+
+def _counted_tokens(interval: PhaseInterval) -> float:
+    """An engine counts a prompt once it is done, which for a call that waited is in its next phase."""
+    loads = [interval.conditions.load] if interval.phase == "decode" else interval.loads
+    return max(load.prompt_tokens or 0 for load in loads)
+
+
+def _in_a_stream(interval: PhaseInterval, usual_gap_s: float, overlap: float) -> float:
+    overlaps_ns = [(overlap_ns([gap], interval.sharing.prompts), share) for gap, share in interval.stalls]
+    matched = sum(length_ns * share for length_ns, share in overlaps_ns) / NS_PER_S / interval.duration_s
     stalls = min(
-        matched + _PROMPT_TIME_MARGIN * _unseen_prompts_share(stretch, usual_gap_s), stretch.stall_share
+        matched + _PROMPT_TIME_MARGIN * _unseen_prompts_share(interval, usual_gap_s), interval.stall_share
     )
     # Prompts that come in small pieces lengthen many steps, and leave no gap that stands out.
-    between = overlap - sum(length_ns for length_ns, _ in overlaps_ns) / NS_PER_S / stretch.duration_s
-    lengthened = clamp(1 - (stretch.usual_s or 0) / (stretch.steps * usual_gap_s)) if stretch.usual_s else 0
-    return stalls + max(between, 0) * lengthened * stretch.trust_in_usual
+    between = overlap - sum(length_ns for length_ns, _ in overlaps_ns) / NS_PER_S / interval.duration_s
+    lengthened = (
+        clamp(1 - (interval.usual_s or 0) / (interval.steps * usual_gap_s)) if interval.usual_s else 0
+    )
+    share = stalls + max(between, 0) * lengthened * interval.trust_in_usual
+    if interval.conditions.processor != "gpu":
+        return share
+    # A GPU's steps are even, so the time beyond the median gap goes to the prompts that were seen in it.
+    return max(share, min(overlap, 1 - interval.steps * usual_gap_s / interval.duration_s))
 
 
-def _unseen_tokens(stretch: Stretch) -> float:
-    """Of prompts whose evaluation this process did not see: other processes', or whole replies'."""
-    load, sharing = stretch.conditions.load, stretch.sharing
+def _unseen_tokens(interval: PhaseInterval) -> float:
+    """Of prompts whose evaluation meshtrace did not see: untraced callers', or whole replies'."""
+    all_tokens, sharing = _counted_tokens(interval), interval.sharing
     own = sum(
         span.call.input_tokens or span.call.estimated_input_tokens or 0
-        for span in stretch.timeline.spans
-        if load.prompt_tokens and span.call and span.call.key == stretch.model
+        for span in interval.timeline.spans
+        if all_tokens and span.call and span.call.key == interval.model
     )
-    counted = (load.prompt_tokens or 0) - own - sharing.prompt_tokens
+    counted = all_tokens - own - sharing.prompt_tokens
     return max(counted, sharing.unplaced_prompt_tokens, 0)
 
 
-def _unseen_prompts_share(stretch: Stretch, at_most_s: float) -> float:
+def _unseen_prompts_share(interval: PhaseInterval, at_most_s: float) -> float:
     """A prompt token never costs more than a decode step, which is `at_most_s`."""
-    if _preemptions(stretch) or not (tokens := _unseen_tokens(stretch)):
+    if _preemptions(interval) or not (tokens := _unseen_tokens(interval)):
         return 0  # A preempted call's own prompt is evaluated again, and counted.
-    usual = stretch.baseline.prefill
-    token_s = usual.at(tokens / 2) if usual else at_most_s or (stretch.usual_s or 0) / max(stretch.steps, 1)
-    return tokens * token_s / stretch.duration_s
+    usual = interval.baseline.prefill
+    token_s = usual.at(tokens / 2) if usual else at_most_s or (interval.usual_s or 0) / max(interval.steps, 1)
+    return tokens * token_s / interval.duration_s
 
 
-def _preemptions(stretch: Stretch) -> float:
+def _preemptions(interval: PhaseInterval) -> float:
     """Those that can have held this call up. Another call's preemption keeps it waiting in the queue too."""
-    own = stretch.call.preemptions if stretch.call and stretch.phase == "decode" else None
-    return (stretch.conditions.load.preemptions or 0) if own is None else own
+    own = interval.call.preemptions if interval.call and interval.phase == "decode" else None
+    return (interval.conditions.load.preemptions or 0) if own is None else own
 
 
 class KvPreemption(Rule):
@@ -136,26 +203,26 @@ class KvPreemption(Rule):
     )
     phases = ("engine_queue", "decode")
     domains = ("hbm", "dram")
-    turn = Turn.STALLS + 1
+    order = Order.STALLS + 1
 
-    def claim(self, stretch: Stretch) -> float:
-        load, call = stretch.conditions.load, stretch.call
-        if call is None or not _preemptions(stretch):
+    def claim(self, interval: PhaseInterval) -> float:
+        load, call = interval.conditions.load, interval.call
+        if call is None or not _preemptions(interval):
             return 0
-        if stretch.phase == "engine_queue":
-            return stretch.left * (
+        if interval.phase == "engine_queue":
+            return interval.left * (
                 1 if load.kv_used_share is None else ramp(load.kv_used_share, *_FULL_KV_SHARES)
             )
         if call.rhythm:
-            return max(stretch.stall_share - stretch.stalled, 0)
-        if not (stretch.left_step_s and stretch.sharing.fastest_step_s):
+            return max(interval.stall_share - interval.stalled, 0)
+        if not (interval.left_step_s and interval.sharing.fastest_step_s):
             return 0
-        slower = stretch.left_step_s / stretch.sharing.fastest_step_s
-        return stretch.left * (1 - 1 / slower) * ramp(slower, 1.05, 1.2)  # Calls in one batch keep one pace.
+        slower = interval.left_step_s / interval.sharing.fastest_step_s
+        return interval.left * (1 - 1 / slower) * ramp(slower, 1.05, 1.2)  # Calls in one batch keep one pace.
 
-    def domain(self, stretch: Stretch) -> Domain:
+    def domain(self, interval: PhaseInterval) -> Domain:
         domains: dict[str, Domain] = {"cpu": "dram", "gpu": "hbm"}
-        return domains.get(stretch.conditions.processor, "unknown")
+        return domains.get(interval.conditions.processor, "unknown")
 
     def explain(self, claims: Claims) -> Finding:
         load, count = claims.main.conditions.load, _preemptions(claims.main)
@@ -169,13 +236,20 @@ class KvPreemption(Rule):
         return Finding(detail, evidence)
 
     def propose(self, claims: Claims) -> Iterator[Proposal]:
-        stretch = claims.main
+        interval = claims.main
+        load = interval.conditions.load
+        sequences = max((load.running or 0) + (load.waiting or 0), 1 + interval.sharing.decoding, 2)
+        block = interval.facts.cache_block_tokens or 1
+        blocks = math.ceil((interval.prompt_tokens + interval.answer_tokens) / block)
+        tokens = math.ceil(sequences) * blocks * block
         # The sequence then runs beside the others. On a CPU that lengthens every step, so less is gained.
-        text = f"Give the KV cache enough memory for every sequence{stretch.setting('kv_memory')}"
-        yield claims.removal("more_kv_memory", text, "modelled")
-        yield Proposal(
-            "smaller_kv_cache", f"Keep the KV cache in 8 bits, which halves it{stretch.setting('kv_type')}"
-        )
+        if change := interval.change("kv_memory", tokens):
+            yield claims.removal("more_kv_memory", "every sequence then fits", "modelled").by_setting(change)
+        else:
+            text = "Give the engine enough memory for the KV caches of all its sequences"
+            yield claims.removal("more_kv_memory", text, "modelled").of_kind("hardware")
+        if change := interval.change("kv_type"):
+            yield Proposal("smaller_kv_cache", "twice as many tokens then fit").by_setting(change)
 
 
 RULES = (PrefillInterference(), KvPreemption())

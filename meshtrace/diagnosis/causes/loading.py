@@ -5,13 +5,44 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from meshtrace import units
-from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Proposal, Rule, Turn
-from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.diagnosis import tuning, waits
+from meshtrace.diagnosis.phase_interval import PhaseInterval
+from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Order, Proposal, Rule
+from meshtrace.records.model import SettingChange
 from meshtrace.records.verdict import Evidence
 
 
 def _keep_loaded(claims: Claims) -> Proposal:
-    return claims.removal("keep_loaded", f"Keep the model loaded{claims.main.setting('keep_loaded')}")
+    main = claims.main
+    kept_s = main.engine.keep_alive_s(main.served)
+    if not _expired(main) and (room := _room_for_models(claims)):
+        return room
+    # A load that came sooner than the keep-alive had another reason, such as the engine's start.
+    idle_s = main.call.idle_s if main.call and main.call.idle_s is not None else main.facts.engine_age_s
+    too_soon = bool(kept_s) and idle_s is not None and idle_s <= (kept_s or 0)
+    if not too_soon and (change := main.change("keep_loaded")):
+        reason = "the engine unloads an idle model" if kept_s is None else tuning.unloading(kept_s)
+        # Unless it was seen to expire, this may be the first load since the engine started.
+        return claims.removal("keep_loaded", reason, "measured" if _expired(main) else "modelled").by_setting(
+            change
+        )
+    return claims.removal("keep_loaded", "Load the model before the first request, and keep it loaded")
+
+
+def _expired(interval: PhaseInterval) -> bool:
+    return bool(interval.call and waits.outlasted_keep_alive(interval.call, interval.served))
+
+
+def _room_for_models(claims: Claims) -> Proposal | None:
+    call = claims.main.call
+    if call is None:
+        return None
+    calls = (span.call for span in claims.main.timeline.spans if span.call)
+    models = max(len({one.model for one in calls if one.endpoint == call.endpoint}), call.rivals + 1)
+    change = claims.main.change("loaded_models", models)
+    # The engine also unloads a model for lack of memory, so the gain is not certain.
+    reason = f"{models} models take turns, and each unloads another"
+    return claims.removal("room_for_models", reason, "modelled").by_setting(change) if change else None
 
 
 class Download(Rule):
@@ -25,13 +56,13 @@ class Download(Rule):
     )
     phases = ("model_load",)
     domains = ("network",)
-    turn = Turn.AVOIDABLE
+    order = Order.AVOIDABLE
 
-    def claim(self, stretch: Stretch) -> float:
-        if stretch.span.kind == "download":
+    def claim(self, interval: PhaseInterval) -> float:
+        if interval.span.kind == "download":
             return 1
-        traffic = stretch.conditions.download
-        seen_apart = traffic and any(span.kind == "download" for span in stretch.timeline.spans)
+        traffic = interval.conditions.download
+        seen_apart = traffic and any(span.kind == "download" for span in interval.timeline.spans)
         return traffic.share if traffic and not seen_apart else 0
 
     def explain(self, claims: Claims) -> Finding:
@@ -54,33 +85,53 @@ class Reload(Rule):
     cause = Cause(
         "reload",
         "the model is loaded again and again",
-        "The model had served a call within five minutes. Either the call changed a load option, such as "
-        "the context size, or another model was loaded in between.",
+        "The model had served a call within five minutes, and within its keep-alive. Either the call changed "
+        "a load option, such as the context size, or another model was loaded in between.",
         "Use one context size for every call, and make room for each model.",
         "#9c36b5",
         "real engines",
         Alert("Reloads", "The trace says whether changed options or another model forced the load."),
     )
     phases = ("model_load",)
-    turn = Turn.AVOIDABLE + 1
+    order = Order.AVOIDABLE + 1
 
-    def claim(self, stretch: Stretch) -> float:
-        return bool(stretch.call and stretch.call.reloaded_by)
+    def claim(self, interval: PhaseInterval) -> float:
+        return bool(interval.call and interval.call.reloaded_by) and not _expired(interval)
 
     def explain(self, claims: Claims) -> Finding:
-        why = "its load options changed" if _by_options(claims) else "another model had taken its place"
+        why = "another model had taken its place"
+        if _by_options(claims):
+            why = f"{' and '.join(_changed_options(claims.main)) or 'its load options'} changed"
         return Finding(
             f"the model was loaded again, in {units.seconds(claims.seconds)}, because {why}",
             [Evidence("load_time", claims.seconds, "s", "measured")],
         )
 
     def propose(self, claims: Claims) -> Iterator[Proposal]:
-        if _by_options(claims):
-            text = f"Use the same context size and load options in every call{claims.main.setting('context')}"
-            yield claims.removal("same_load_options", text)
+        if not _by_options(claims):
+            text = "Give the engine enough memory for all of its models at once, or use fewer models"
+            yield _room_for_models(claims) or claims.removal("room_for_models", text).of_kind("hardware")
+        elif change := next(filter(None, (_as_before(claim.interval) for claim in claims)), None):
+            reason = f"another call uses {change.proposed}, and each change reloads the model"
+            yield claims.removal("same_load_options", reason).by_setting(change)
         else:
-            text = f"Make room for both models, or use only one{claims.main.setting('loaded_models')}"
-            yield claims.removal("room_for_models", text)
+            names = " and ".join(_changed_options(claims.main)) or "load options"
+            yield claims.removal("same_load_options", f"Send the same {names} in every call to this model")
+
+
+def _changed_options(interval: PhaseInterval) -> list[str]:
+    return list(interval.call.options_before) if interval.call else []
+
+
+def _as_before(interval: PhaseInterval) -> SettingChange | None:
+    """Only to a larger value: a smaller context would cut this call's prompt."""
+    if interval.call is None or len(interval.call.options_before) != 1:
+        return None
+    ((name, before),) = interval.call.options_before.items()
+    now = interval.call.options.get(name)
+    larger = before.isdigit() and (now is None or (now.isdigit() and int(before) > int(now)))
+    holds_it = name != "num_ctx" or (larger and int(before) > interval.prompt_tokens + interval.answer_tokens)
+    return SettingChange(name, now, before) if larger and holds_it else None
 
 
 def _by_options(claims: Claims) -> bool:
@@ -99,8 +150,8 @@ class Upload(Rule):
     phases = ("model_load",)
     domains = ("pcie",)
 
-    def claim(self, stretch: Stretch) -> float:
-        return stretch.conditions.upload.share if stretch.conditions.upload else 0
+    def claim(self, interval: PhaseInterval) -> float:
+        return interval.conditions.upload.share if interval.conditions.upload else 0
 
     def explain(self, claims: Claims) -> Finding:
         rate = claims.main.conditions.upload.bytes_per_s if claims.main.conditions.upload else 0
@@ -129,10 +180,10 @@ class ColdLoad(Rule):
         Alert("ColdLoads", "Requests come less often than the engine's keep-alive, or it keeps restarting."),
     )
     phases = ("model_load",)
-    turn = Turn.WORK + 1
+    order = Order.WORK + 1
 
-    def claim(self, stretch: Stretch) -> float:
-        return stretch.left
+    def claim(self, interval: PhaseInterval) -> float:
+        return interval.left
 
     def explain(self, claims: Claims) -> Finding:
         evidence = [Evidence("load_time", claims.seconds, "s", "derived")]

@@ -2,35 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from meshtrace import units
+from meshtrace.diagnosis import setting_gains, tuning
 from meshtrace.diagnosis.causes import steady
-from meshtrace.diagnosis.causes.denied import worked_steadily
-from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Proposal, Rule, Turn
-from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.diagnosis.causes.throttling import worked_steadily
+from meshtrace.diagnosis.phase_interval import PhaseInterval
+from meshtrace.diagnosis.rule import Claims, Finding, Proposal, Rule
 from meshtrace.performance.shares import clamp, ramp
 from meshtrace.records.verdict import Evidence
 
 # Arithmetic outweighs the one read of the weights only when several tokens share that read.
 _COMPUTE_TOKENS = {"cpu": (1, 6), "gpu": (16, 48)}
-# A cache keeps whole blocks, and our comparison of texts is good to a sentence. So much is no miss.
-_LEAST_MISSED_TOKENS = 32
-_ERROR_OF_CACHED_SHARE = 0.05
 
 
-def enough_tokens(stretch: Stretch) -> float:
-    if not stretch.prompt_tokens:
+def enough_tokens(interval: PhaseInterval) -> float:
+    if not interval.prompt_tokens:
         return 1
-    return ramp(stretch.evaluated_tokens, *_COMPUTE_TOKENS.get(stretch.conditions.processor, (16, 48)))
+    return ramp(interval.evaluated_tokens, *_COMPUTE_TOKENS.get(interval.conditions.processor, (16, 48)))
 
 
 def describe(claims: Claims) -> Finding:
-    tokens = sum(claim.stretch.evaluated_tokens for claim in claims)
-    spent_s = sum(claim.stretch.duration_s * (1 - claim.stretch.disturbed) for claim in claims)
+    tokens = sum(claim.interval.evaluated_tokens for claim in claims)
+    spent_s = sum(claim.interval.duration_s * (1 - claim.interval.disturbed) for claim in claims)
     if not tokens or not spent_s:
-        return Finding(f"the prompt took {units.seconds(sum(claim.stretch.duration_s for claim in claims))}")
-    counted = all(claim.stretch.call and claim.stretch.call.input_tokens for claim in claims)
+        return Finding(f"the prompt took {units.seconds(sum(claim.interval.duration_s for claim in claims))}")
+    counted = all(claim.interval.call and claim.interval.call.input_tokens for claim in claims)
     return Finding(
         f"{'' if counted else 'about '}{units.plural(round(tokens), 'prompt token')} "
         f"at {units.number(tokens / spent_s)} tokens/s",
@@ -41,90 +40,45 @@ def describe(claims: Claims) -> Finding:
     )
 
 
-def _missed_tokens(stretch: Stretch) -> float:
-    call = stretch.call
-    if call is None or call.reuse is None or not stretch.prompt_tokens:
-        return 0
-    missed = call.reuse.repeated_share * stretch.prompt_tokens - stretch.cached_tokens
-    slack: float = max(stretch.facts.cache_block_tokens or 0, _LEAST_MISSED_TOKENS)
-    slack += _ERROR_OF_CACHED_SHARE * stretch.cached_tokens
-    return missed * ramp(missed, slack, 1.5 * slack)
-
-
-def _prefix_changed(stretch: Stretch) -> bool:
-    reuse = stretch.call and stretch.call.reuse
-    if not reuse:
-        return False
-    shifted = (reuse.repeated_share - reuse.prefix_share) * stretch.prompt_tokens
-    return shifted * 2 > _missed_tokens(stretch)
-
-
-class PrefixCacheMiss(Rule):
-    cause = Cause(
-        "prefix_cache_miss",
-        "prefill evaluates the same prompt text again",
-        "The prompt repeats text of one of the last four, by hashes of its sentences, and the engine's "
-        "count or its speed shows that the text was not cached. The seconds are those tokens' "
-        "share of prefill.",
-        "Keep the start of the prompt the same, with times, ids and fresh context last.",
-        "#fab005",
-        "real engines",
-        Alert("CacheMisses", "The trace says whether the prefix changed, or the engine did not keep it."),
-    )
-    phases = ("prefill",)
-    turn = Turn.AVOIDABLE
-
-    def claim(self, stretch: Stretch) -> float:
-        if stretch.may_hold_a_wait or not stretch.evaluated_tokens:
-            return 0
-        return stretch.left * clamp(_missed_tokens(stretch) / stretch.evaluated_tokens)
-
-    def subject(self, stretch: Stretch) -> tuple[tuple[str, str], bool]:
-        return stretch.model, _prefix_changed(stretch)
-
-    def explain(self, claims: Claims) -> Finding:
-        evaluated = sum(claim.stretch.evaluated_tokens for claim in claims)
-        missed = min(sum(_missed_tokens(claim.stretch) for claim in claims), evaluated)
-        why = (
-            "the text before them changed" if _prefix_changed(claims.main) else "the engine had not kept them"
-        )
-        return Finding(
-            f"{missed / evaluated:.0%} of the {evaluated:,.0f} tokens evaluated repeat a recent prompt, "
-            f"but {why}",
-            [*describe(claims).evidence, Evidence("repeated_tokens", missed, "{token}", "derived")],
-        )
-
-    def propose(self, claims: Claims) -> Iterator[Proposal]:
-        if _prefix_changed(claims.main):
-            text = "Keep the start of the prompt the same, and put times, ids and fresh context last"
-            yield claims.removal("stable_prefix", text)
-        else:
-            text = f"Let the engine keep each prefix in its cache{claims.main.setting('prefix_cache')}"
-            yield claims.removal("prefix_cache", text)
-
-
-class Compute(Rule):
+class PrefillCompute(Rule):
     cause = steady.COMPUTE
     phases = ("prefill",)
 
-    def claim(self, stretch: Stretch) -> float:
-        if stretch.call is None or stretch.may_hold_a_wait:
+    def claim(self, interval: PhaseInterval) -> float:
+        if interval.call is None or interval.may_hold_a_wait or interval.conditions.processor != "cpu":
             return 0
-        working = worked_steadily(stretch) if stretch.conditions.processor == "cpu" else _gpu_worked(stretch)
-        return stretch.left * working * enough_tokens(stretch)
+        return interval.left * worked_steadily(interval) * enough_tokens(interval)
 
     def explain(self, claims: Claims) -> Finding:
         return describe(claims)
 
+    def propose(self, claims: Claims) -> Iterator[Proposal]:
+        main = claims.main
+        if fault := tuning.small_batches(main.engine, main.served):
+            yield setting_gains.at_best("larger_batches", fault, claims, _share_of_extra_passes)
+        if main.conditions.processor == "cpu":
+            yield from setting_gains.on_a_cpu(claims)
+            return
+        if change := main.change("weight_type"):
+            fault = tuning.Fault(change, tuning.WIDE_WEIGHTS)
+            yield setting_gains.at_best("native_type", fault, claims, lambda _: 0.5)
+        if change := main.change("attention"):
+            yield Proposal("flash_attention", tuning.PLAIN_ATTENTION).by_setting(change)
 
-def _gpu_worked(stretch: Stretch) -> float:
-    gpu = stretch.conditions.gpu
-    if gpu is None or gpu.clock_share is None or gpu.shared:
+
+def _share_of_extra_passes(interval: PhaseInterval) -> float:
+    """A pass through the model costs what a decode step does, however few tokens it holds."""
+    batch, tokens = tuning.batch_tokens(interval.engine, interval.served), interval.evaluated_tokens
+    if batch is None:
         return 0
-    resident = ramp(
-        stretch.conditions.gpu_share or 1, 0.9, 1
-    )  # Else it may wait for the weights that did not fit.
-    return resident * (1 if gpu.busy is None else ramp(gpu.busy, 0.35, 0.65))
+    extra = math.ceil(tokens / batch) - math.ceil(tokens / tuning.BATCH_TOKENS)
+    call, cpu, device = interval.call, interval.conditions.cpu, interval.device
+    if call and call.decode_s and call.decode_steps:
+        pass_s = call.decode_s / call.decode_steps
+    else:
+        rate = device.hbm_bytes_per_s if device else cpu.dram_ceiling_bytes_per_s
+        pass_s = (interval.facts.step_bytes or 0) / rate if rate else 0
+    return clamp(extra * pass_s / interval.duration_s)
 
 
-RULES = (PrefixCacheMiss(), Compute())
+RULES = (PrefillCompute(),)

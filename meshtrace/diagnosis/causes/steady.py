@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+
 from meshtrace import units
+from meshtrace.diagnosis.phase_interval import PhaseInterval
+from meshtrace.diagnosis.rival_actions import about_the_culprit, more_replicas
+from meshtrace.diagnosis.rivals import RivalRule, with_untraced
 from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Proposal
+from meshtrace.records.timeline import UNTRACED
 from meshtrace.records.verdict import Evidence
 
 SATURATED = Cause(
@@ -28,29 +34,43 @@ COMPUTE = Cause(
 BATCHING = Cause(
     "batching",
     "other sequences share each decode step and lengthen it",
-    "Other calls decoded at the same time: this process saw them, or the engine's metrics count them. The "
+    "Other calls decoded at the same time: meshtrace saw them, or the engine counts them. The "
     "seconds are the step's excess over a lone call's, by the baseline or by the cost model.",
-    "Add a replica, or lower the number of slots. Batching raises throughput at each caller's cost.",
+    "Limit the agent that fills the batch, or add a replica. Batches trade each call's speed for throughput.",
     "#0c8599",
     "real engines",
     Alert("Batching", "The trace gives the batch size, and what a lone call would get.", only_when_slow=True),
 )
 
 
-def explain_batching(claims: Claims) -> Finding:
-    claim = claims.largest
-    stretch, shared_s = claim.stretch, claim.step_s or 0
-    alone_s = shared_s * (1 - claim.share / claim.left_before)
-    detail = f"{stretch.step.batch:.2g} sequences shared each step"
-    if not alone_s:
-        return Finding(detail, stretch.decode_evidence())
-    return Finding(
-        f"{detail}: each got {units.number(1 / shared_s)} tokens/s, "
-        f"where one alone gets about {units.number(1 / alone_s)}",
-        [*stretch.decode_evidence(), Evidence("lone_step_rate", 1 / alone_s, "{step}/s", "derived")],
-    )
+class Batching(RivalRule):
+    cause = BATCHING
+    phases = ("decode",)
 
+    def weights(self, interval: PhaseInterval) -> Mapping[str, float]:
+        traced = {one.agent: one.decoding_s / interval.duration_s for one in interval.sharing.rivals}
+        # The engine counts a call as running while it evaluates its prompt too.
+        prompts_s = sum(one.prompts_s for one in interval.sharing.rivals if one.agent != UNTRACED)
+        in_prefill = prompts_s / interval.duration_s if any(traced.values()) else 0
+        return with_untraced(interval, traced, max(interval.other_sequences - in_prefill, 0))
 
-def more_replicas(claims: Claims, *, measured: bool) -> Proposal:
-    text = "Add replicas of the engine, on hardware of their own, until calls no longer have to share one"
-    return claims.removal("more_replicas", text, "measured" if measured else "modelled")
+    def explain(self, claims: Claims) -> Finding:
+        claim = claims.largest
+        interval, shared_s = claim.interval, claim.step_s or 0
+        alone_s = shared_s * (1 - claim.share / claim.left_before)
+        detail = f"on average {units.number(round(interval.step.batch, 1))} calls shared each step"
+        evidence = interval.decode_evidence()
+        if culprit := self.culprit(claims):
+            detail += f" (the others {culprit.mostly}from {culprit.title})"
+            evidence.append(culprit.evidence())
+        if not alone_s:
+            return Finding(detail, evidence)
+        return Finding(
+            f"{detail}, so each got {units.number(1 / shared_s)} tokens/s "
+            f"and not about {units.number(1 / alone_s)}",
+            [*evidence, Evidence("lone_step_rate", 1 / alone_s, "{step}/s", "derived")],
+        )
+
+    def propose(self, claims: Claims) -> Iterator[Proposal]:
+        yield from about_the_culprit(self.culprit(claims), "modelled")
+        yield more_replicas(claims, "modelled")

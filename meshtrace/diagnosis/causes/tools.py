@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from meshtrace import units
-from meshtrace.diagnosis.rule import Alert, Cause, Claim, Claims, Finding, Proposal, Rule, Turn
-from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.diagnosis.phase_interval import PhaseInterval
+from meshtrace.diagnosis.rule import Alert, Cause, Claim, Claims, Finding, Order, Proposal, Rule
 from meshtrace.performance.estimate import Estimate
 from meshtrace.records.timeline import Span
 from meshtrace.records.verdict import Evidence
@@ -17,12 +17,12 @@ from meshtrace.records.verdict import Evidence
 class _ToolRule(Rule):
     phases = ("tool",)
 
-    def subject(self, stretch: Stretch) -> str:
-        return stretch.tool.name
+    def subject(self, interval: PhaseInterval) -> str:
+        return interval.tool.name
 
 
 def _calls(claims: Claims) -> int:
-    return len({id(claim.stretch.tool) for claim in claims})
+    return len({id(claim.interval.tool) for claim in claims})
 
 
 class RedundantCalls(_ToolRule):
@@ -38,10 +38,10 @@ class RedundantCalls(_ToolRule):
             "RedundantCalls", "The trace names the tool. A loop often follows a change of prompt or model."
         ),
     )
-    turn = Turn.AVOIDABLE
+    order = Order.AVOIDABLE
 
-    def claim(self, stretch: Stretch) -> float:
-        return stretch.tool.repeated
+    def claim(self, interval: PhaseInterval) -> float:
+        return interval.tool.repeated
 
     def explain(self, claims: Claims) -> Finding:
         return Finding(
@@ -64,7 +64,7 @@ class SlowTool(_ToolRule):
         "a tool is slow",
         "The tool's own time on the critical path, without the model calls inside it. With no marker, it is "
         "the time between a reply that asks for the tool and the call that carries its result.",
-        "Speed up or cache that tool, or run its calls at once.",
+        "Speed up or cache that tool, or run its calls in parallel.",
         "#2f9e44",
         "real engines",
         Alert(
@@ -72,13 +72,13 @@ class SlowTool(_ToolRule):
         ),
     )
 
-    def claim(self, stretch: Stretch) -> float:
-        return stretch.left
+    def claim(self, interval: PhaseInterval) -> float:
+        return interval.left
 
     def explain(self, claims: Claims) -> Finding:
+        spent = units.seconds(claims.seconds) + f" in {_calls(claims)} calls" * (_calls(claims) > 1)
         return Finding(
-            f"{claims.main.tool.name} took {units.seconds(claims.seconds)} "
-            f"in {units.plural(_calls(claims), 'call')}{_mostly_waiting_for(claims)}",
+            f"{claims.main.tool.name} took {spent}{_mostly_waiting_for(claims)}",
             [
                 Evidence("tool_time", claims.seconds, "s", "measured"),
                 Evidence("tool_calls", _calls(claims), "{call}", "measured"),
@@ -88,21 +88,21 @@ class SlowTool(_ToolRule):
     def propose(self, claims: Claims) -> Iterator[Proposal]:
         name = claims.main.tool.name
         yield claims.removal(f"faster_tool:{name}", f"Make {name} twice as fast", fraction=0.5)
-        if savings := at_once(claims, lambda stretch: stretch.tool):
-            text = f"Run the calls of {name} at once, if they are independent"
+        if savings := at_once(claims, lambda interval: interval.tool):
+            text = f"Run the calls of {name} in parallel, if they are independent"
             yield Proposal(f"parallel_tool:{name}", text, savings, "modelled")
 
 
 def _mostly_waiting_for(claims: Claims) -> str:
     services: Counter[str] = Counter()
     for claim in claims:
-        if claim.stretch.span.kind == "dependency":
-            services[claim.stretch.server] += claim.seconds  # type: ignore[assignment]
+        if claim.interval.span.kind == "dependency":
+            services[claim.interval.server] += claim.seconds  # type: ignore[assignment]
     found = [name for name, spent_s in services.most_common(1) if 2 * spent_s > claims.seconds]
     return f", mostly waiting for {found[0]}" if found else ""
 
 
-def at_once(claims: Claims, call_of: Callable[[Stretch], Span]) -> dict[int, Estimate]:
+def at_once(claims: Claims, call_of: Callable[[PhaseInterval], Span]) -> dict[int, Estimate]:
     """What would go if each turn's calls ran beside its longest.
 
     A call that follows a model call was asked for by it, and so cannot run beside an earlier one.
@@ -110,16 +110,17 @@ def at_once(claims: Claims, call_of: Callable[[Stretch], Span]) -> dict[int, Est
     replies_ns = sorted(span.end_ns for span in claims.main.timeline.spans if span.generates)
     turns: dict[int, dict[int, list[Claim]]] = defaultdict(lambda: defaultdict(list))
     for claim in claims:
-        call = call_of(claim.stretch)
+        call = call_of(claim.interval)
         turns[bisect_left(replies_ns, call.start_ns + 1)][id(call)].append(claim)
     savings: dict[int, Estimate] = {}
     for turn in turns.values():
-        calls = sorted(turn.values(), key=lambda parts: call_of(parts[0].stretch).duration_s)
+        calls = sorted(turn.values(), key=lambda parts: call_of(parts[0].interval).duration_s)
         for parts in calls[:-1]:
             # One that ran beside another has little of its time on the critical path.
-            if 2 * sum(part.seconds for part in parts) > call_of(parts[0].stretch).duration_s:
+            if 2 * sum(part.seconds for part in parts) > call_of(parts[0].interval).duration_s:
                 savings |= {
-                    part.stretch.index: Estimate(*(part.share * one for one in (1, 0.5, 1))) for part in parts
+                    part.interval.index: Estimate(*(part.share * one for one in (1, 0.5, 1)))
+                    for part in parts
                 }
     return savings
 

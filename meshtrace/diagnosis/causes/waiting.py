@@ -2,48 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 
 from meshtrace import units
-from meshtrace.diagnosis.causes import steady
-from meshtrace.diagnosis.queues import served_others
-from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Proposal, Rule
-from meshtrace.diagnosis.stretch import Stretch
+from meshtrace.diagnosis.phase_interval import PhaseInterval
+from meshtrace.diagnosis.rival_actions import about_the_culprit, callers, more_replicas
+from meshtrace.diagnosis.rivals import RivalRule, with_untraced
+from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Proposal
+from meshtrace.diagnosis.waits import served_others
+from meshtrace.engines.observed import SHORTEST_QUEUE_NS
 from meshtrace.performance.estimate import Estimate
 from meshtrace.performance.step_cost import Step, changed_step_s
-from meshtrace.records.timeline import WAITING_PHASES
+from meshtrace.records.timeline import UNTRACED, WAITING_PHASES
 from meshtrace.records.verdict import Evidence
 
+# A sequence on a CPU adds between these shares of a lone step: its arithmetic is its own.
+_CPU_COST_OF_A_SEQUENCE = (0.3, 1.5)
+_ROOMY_KV_SHARE = 0.7  # Above this, further sequences would not fit.
 
-class Overload(Rule):
+
+class Overload(RivalRule):
     cause = Cause(
         "overload",
         "there is more work than slots",
         "The app waited in `admit` or in an `admission` marker. For a wait in the engine, there was a call "
         "ahead, the engine reported the wait, or it was busy all the while.",
-        "Add replicas or slots, or shorten the work of the requests ahead.",
+        "Limit or move the agent that was ahead. If it is the same agent, add slots or replicas.",
         "#fa5252",
         "real engines",
-        Alert("Overload", "The trace names the phase that binds the requests ahead. Shorten that."),
+        Alert("Overload", "The trace names the agent that was ahead, and the phase that binds its requests."),
     )
     phases = WAITING_PHASES
 
-    def claim(self, stretch: Stretch) -> float:
-        if stretch.phase == "admission" or stretch.call is None:
-            return stretch.left
-        return stretch.left * served_others(stretch.call, stretch.conditions)
+    def claim(self, interval: PhaseInterval) -> float:
+        if interval.phase == "admission" or interval.call is None:
+            return interval.left
+        return (
+            0
+            if _had_the_engine_to_itself(interval)
+            else interval.left * served_others(interval.call, interval.conditions)
+        )
+
+    def weights(self, interval: PhaseInterval) -> Mapping[str, float]:
+        if interval.phase != "engine_queue":
+            return {}
+        traced = {one.agent: one.ahead_s / interval.duration_s for one in interval.sharing.rivals}
+        load = interval.conditions.load
+        # No other process could have been ahead, or the wait is no more than any call's.
+        if load.connections == 0 or interval.duration_s < SHORTEST_QUEUE_NS / units.NS_PER_S:
+            return traced
+        is_full = load.waiting or (load.running or 0) >= (interval.facts.slots or math.inf)
+        return with_untraced(interval, traced, max(load.running or 1, 1) if is_full else 1)
 
     def explain(self, claims: Claims) -> Finding:
-        stretch, evidence = claims.main, []
+        interval, evidence = claims.main, []
         detail = f"waited {units.seconds(claims.seconds)} for admission"
-        if stretch.phase == "engine_queue":
-            ahead = stretch.call.callers_ahead if stretch.call else 0
+        if interval.phase == "engine_queue":
+            ahead = interval.call.callers_ahead if interval.call else 0
             evidence.append(Evidence("callers_ahead", ahead, "{call}", "measured"))
-            behind = units.plural(ahead, "call") if ahead else "other processes' calls"
-            detail = f"waited {units.seconds(claims.seconds)} for a slot in the engine, behind {behind}"
-            if (waiting := stretch.conditions.load.waiting) is not None:
+            detail = f"waited {units.seconds(claims.seconds)} for a slot in the engine"
+            if culprit := self.culprit(claims):
+                count = (
+                    units.plural(culprit.rival.at_once, "call")
+                    if culprit.rival.agent != UNTRACED
+                    else "calls"
+                )
+                detail += f", {culprit.mostly}behind {count} from {culprit.title}"
+                evidence.append(culprit.evidence())
+            elif ahead:
+                detail += f", behind {units.plural(ahead, 'call')}"
+            if connections := interval.conditions.load.connections:
+                evidence.append(Evidence("other_connections", connections, "{connection}", "measured"))
+            if (waiting := interval.conditions.load.waiting) is not None:
                 evidence.append(Evidence("engine_waiting", waiting, "{call}", "measured"))
-        served = {phase: ns for phase, ns in stretch.timeline.ahead_ns.items() if phase not in WAITING_PHASES}
+        served = {
+            phase: ns for phase, ns in interval.timeline.ahead_ns.items() if phase not in WAITING_PHASES
+        }
         if any(served.values()):
             phase = max(served, key=served.__getitem__)
             share = served[phase] / sum(served.values())
@@ -52,37 +87,66 @@ class Overload(Rule):
         return Finding(detail, evidence)
 
     def propose(self, claims: Claims) -> Iterator[Proposal]:
-        stretch = claims.main
-        if stretch.phase == "admission":
-            yield claims.removal(
-                "more_capacity", "Add capacity, and admit as many requests as arrive at once"
-            )
+        interval = claims.main
+        if interval.phase == "admission":
+            text = "Add capacity, and raise the app's limit on concurrent requests"
+            yield claims.removal("more_capacity", text).of_kind("hardware")
             return
-        yield steady.more_replicas(claims, measured=True)
-        savings = {claim.stretch.index: _with_a_slot(claim.stretch, claim.share) for claim in claims}
-        known = {index: saving for index, saving in savings.items() if saving}
-        text = f"Serve more calls at once, if their KV caches fit{stretch.setting('slots')}"
-        yield Proposal("more_slots", text, known, "modelled" if known else "none")
+        culprit = self.culprit(claims)
+        yield from about_the_culprit(culprit, "measured")
+        yield more_replicas(claims, "measured")
+        if not (culprit and culprit.is_another_agent):
+            yield from _more_slots(claims)
 
 
-def _with_a_slot(wait: Stretch, share: float) -> Estimate | None:
-    """The wait would go, less what sharing each step would cost. No formula gives that for a CPU."""
-    call, device = wait.call, wait.device
-    if not (call and call.callers_ahead and device and wait.step_s and wait.facts.step_bytes):
+def _had_the_engine_to_itself(wait: PhaseInterval) -> bool:
+    """A busy engine is then no sign of a queue: it may have been saving or restoring a prompt's cache."""
+    call, has_slots_to_spare = wait.call, (wait.facts.slots or 0) > 1
+    if call is None or call.callers_ahead or call.queue_reported or not has_slots_to_spare:
+        return False
+    was_counted = any(load.running is not None for load in wait.loads)
+    return was_counted and wait.was_alone and not wait.conditions.load.waiting
+
+
+def _more_slots(claims: Claims) -> Iterator[Proposal]:
+    interval = claims.main
+    count = math.ceil(callers(interval))
+    change = interval.change("slots", count)
+    savings = {
+        one.interval.index: saving for one in claims if (saving := _with_a_slot(one.interval, one.share))
+    }
+    has_room = (interval.conditions.load.kv_used_share or 0) < _ROOMY_KV_SHARE
+    # A CPU gains little from a batch, so there a slot must help even at the worst.
+    gain = sum(one.expected if interval.device else one.low for one in savings.values())
+    if change and has_room and gain > 0:
+        reason = f"{count} calls came at once" if change.proposed == str(count) else "calls had to take turns"
+        yield Proposal("more_slots", reason, savings, "modelled").by_setting(change)
+
+
+def _with_a_slot(wait: PhaseInterval, share: float) -> Estimate | None:
+    """The wait would go, less what sharing each step would cost."""
+    step_s, device, joining = wait.step_s, wait.device, callers(wait) - 1
+    if not step_s or wait.conditions.processor == "unknown":
         return None
-    crowded = Step(wait.facts, wait.context_tokens, wait.own_step.batch + call.callers_ahead)
-    step_s = changed_step_s(wait.step_s, (wait.step, device), (crowded, device))
+    running = wait.step.batch if wait.facts.slots is None else wait.facts.slots
+    if device and wait.facts.step_bytes:
+        now, crowded = (Step(wait.facts, wait.context_tokens, batch) for batch in (running, joining + 1))
+        crowded_s = changed_step_s(step_s, (now, device), (crowded, device))
+    else:
+        costs = (1, *_CPU_COST_OF_A_SEQUENCE)
+        crowded_s = Estimate(*(step_s * (1 + cost * joining) / (1 + cost * (running - 1)) for cost in costs))
     spans = wait.timeline.spans
     prefill_s = sum(
         one.duration_s for one in spans if one.parent == wait.call_index and one.phase == "prefill"
     )
 
     def saved(new_step_s: float, prompts: float) -> float:
-        cost_s = (new_step_s - (wait.step_s or 0)) * wait.steps + prompts * prefill_s
-        return share - cost_s / wait.duration_s
+        return share - ((new_step_s - step_s) * wait.steps + prompts * prefill_s) / wait.duration_s
 
-    ahead = call.callers_ahead  # Their prompts still have to be evaluated, some of them before this one.
-    return Estimate(saved(step_s.expected, ahead / 2), saved(step_s.high, ahead), saved(step_s.low, 0))
+    # The others' prompts still have to be evaluated, some of them before this one.
+    return Estimate(
+        saved(crowded_s.expected, joining / 2), saved(crowded_s.high, joining), saved(crowded_s.low, 0)
+    )
 
 
 RULES = (Overload(),)

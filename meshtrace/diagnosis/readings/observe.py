@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from operator import attrgetter
 
 from meshtrace import engines
 from meshtrace.diagnosis.readings import gpus, transfers
-from meshtrace.diagnosis.readings.placement import place
+from meshtrace.diagnosis.readings.placement import Placement, place
 from meshtrace.diagnosis.readings.window import Window, mean
 from meshtrace.records.conditions import Conditions, CpuConditions, LoadConditions, ModelKey, ModelRun
 from meshtrace.records.hardware import Readings
@@ -34,10 +33,14 @@ def observe(
     runs = {key: ModelRun(known) for key, known in facts.items()}
     for key, by_phase in intervals.items():
         known, host = facts.get(key, ModelFacts()), readings.get(key[0])
+        if key in calls and calls[key].is_hosted:
+            host = None
         conditions = {
-            phase: _conditions(phase, Window(host, stretches) if host else None, known, calls.get(key))
-            for phase, stretches in by_phase.items()
+            phase: _conditions(phase, Window(host, times) if host else None, known, calls.get(key))
+            for phase, times in by_phase.items()
         }
+        if "prefill" in conditions and "decode" in conditions:
+            conditions["prefill"] = gpus.placed_by_decode(conditions["prefill"], conditions["decode"])
         runs[key] = ModelRun(known, conditions)
     return runs
 
@@ -54,12 +57,17 @@ def _conditions(phase: Phase, window: Window | None, facts: ModelFacts, call: Mo
     placement = place(facts, window)
     if window is None or not window.ticks:
         return Conditions("unsampled" if window else "hidden", placement.processor, placement.gpu_share)
-    loading, in_parallel = phase == "model_load", engines.named(call.engine if call else None).tensor_parallel
+    loading = phase == "model_load"
+    if phase in ("prefill", "decode") and facts.gpu_share and gpus.hold_nothing(window, facts):
+        placement = Placement("cpu")  # Whatever the engine claims.
+    layout = engines.named(call.engine if call else None).layout(facts, len(placement.gpus))
     return Conditions(
-        "hidden" if window.ticks[-1][1].cpu_busy_s is None and not window.engine_process() else "sampled",
+        "hidden" if window.ticks[-1][1].cpu_busy_s is None and not window.engine_process else "sampled",
         placement.processor,
         placement.gpu_share,
-        gpus.conditions(window, placement.gpus, in_parallel=in_parallel) if placement.gpus else None,
+        gpus.conditions(window, placement.gpus, layout, decoding=phase == "decode")
+        if placement.gpus
+        else None,
         _cpu(window),
         _load(window),
         gpus.idle_with_room(window, facts) if placement.processor == "cpu" and phase == "decode" else None,
@@ -69,27 +77,26 @@ def _conditions(phase: Phase, window: Window | None, facts: ModelFacts, call: Mo
 
 
 def _cpu(window: Window) -> CpuConditions:
-    def of_the_engine(counter: str) -> float | None:
-        return window.per_second(window.process(counter))
-
-    process, ceilings = window.engine_process(), window.readings.ceilings
-    running, spent_s = of_the_engine("cpu_s"), window.growth(window.process("cpu_s"))
-    busy, stolen = (window.per_second(attrgetter(counter)) for counter in ("cpu_busy_s", "cpu_steal_s"))
+    process, ceilings = window.engine_process, window.readings.ceilings
+    running, spent_s = window.engine_rate("cpu_s"), window.engine_cpu_s()
+    busy, stolen = window.host_rate("cpu_busy_s"), window.host_rate("cpu_steal_s")
     return CpuConditions(
         engine_cores=running,
         engine_cores_at_most=None if spent_s is None else spent_s / window.duration_s,
         usable_cores=process.usable_cores if process else None,
-        run_queue_s_per_s=of_the_engine("run_queue_s"),
+        physical_cores=process.physical_cores if process else None,
+        run_queue_s_per_s=window.engine_rate("run_queue_s"),
         neighbour_cores=None if busy is None or running is None else max(busy - running, 0),
         stolen_share=stolen / (stolen + busy) if stolen and busy else None,
-        pressure=window.per_second(attrgetter("cpu_pressure_s")),
+        pressure=window.host_rate("cpu_pressure_s"),
         quota_cores=process.quota_cores if process else None,
-        throttled_s_per_s=of_the_engine("throttled_s"),
-        major_faults_per_s=of_the_engine("major_faults"),
-        disk_bytes_per_s=of_the_engine("disk_read_bytes"),
-        dram_bytes_per_s=window.per_second(attrgetter("dram_bytes")),
+        throttled_s_per_s=window.engine_rate("throttled_s"),
+        major_faults_per_s=window.engine_rate("major_faults"),
+        disk_bytes_per_s=window.engine_rate("disk_read_bytes"),
+        dram_bytes_per_s=window.host_rate("dram_bytes"),
         dram_ceiling_bytes_per_s=ceilings.dram_bytes_per_s,
         calibrated_cores=ceilings.cores,
+        dram_ceiling_is_rough=ceilings.rough,
         cache_bytes=ceilings.cache_bytes,
     )
 
@@ -97,9 +104,11 @@ def _cpu(window: Window) -> CpuConditions:
 def _load(window: Window) -> LoadConditions:
     loads = window.loads()
     return LoadConditions(
-        mean(load.running for load in loads),
-        mean(load.waiting for load in loads),
-        mean(load.kv_used_share for load in loads),
+        mean([load.running for load in loads]),
+        mean([load.waiting for load in loads]),
+        mean([load.kv_used_share for load in loads]),
         window.load_growth("preemptions"),
         window.load_growth("prompt_tokens"),
+        connections=mean([load.connections for load in loads]),
+        deferred=mean([load.deferred for load in loads]),
     )

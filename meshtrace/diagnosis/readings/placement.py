@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from meshtrace.diagnosis.readings.window import Window
+from meshtrace.diagnosis.readings.window import Window, mean
 from meshtrace.records.hardware import GpuReading, ProcessReading
 from meshtrace.records.model import ModelFacts
 
@@ -13,6 +14,8 @@ from meshtrace.records.model import ModelFacts
 _CONTEXT_ONLY_SHARE = 0.05
 # A GPU engine spins one core while it waits. More than that is arithmetic on the CPU.
 _CPU_ENGINE_CORES = 1.5
+# Drawing a desktop takes less of a GPU's time than this, and running a model takes more.
+_WORKING_GPU_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Placement:
 def place(facts: ModelFacts, window: Window | None) -> Placement:
     if facts.device == "cpu" or facts.gpu_share == 0:
         return Placement("cpu")
-    samples = window.around() if window else []
+    samples = window.around if window else []
     if window is None or not samples:
         return Placement("gpu" if facts.device or facts.gpu_share else "unknown", (), facts.gpu_share)
 
@@ -38,6 +41,8 @@ def place(facts: ModelFacts, window: Window | None) -> Placement:
         share = facts.gpu_share or _resident_share(process, held, facts)
         if share is not None and share < _CONTEXT_ONLY_SHARE:
             return Placement("cpu")
+        if share is None and _uses_many_cores(window) and _all_idle(held, window):
+            return Placement("unknown")  # The driver gives no sizes, and it may hold only a context.
         return Placement("gpu", held, share)
     if facts.gpu_share:
         return Placement("gpu", _only_fit(gpus, facts), facts.gpu_share)
@@ -51,9 +56,13 @@ def _held_by(process: ProcessReading | None, gpus: tuple[GpuReading, ...]) -> tu
 
 def _named(device: str, gpus: tuple[GpuReading, ...], held: tuple[GpuReading, ...]) -> tuple[GpuReading, ...]:
     named = tuple(gpu for gpu in gpus if device in (gpu.uuid, f"cuda:{gpu.cuda_index}"))
-    if named or not device.startswith("cuda"):
+    if named:
         return named
-    return held if len(held) == 1 or device == "cuda" else ()
+    if device.startswith("mps"):
+        return tuple(gpu for gpu in gpus if gpu.unified)
+    if device.startswith("GPU-"):  # torch writes the UUID of an AMD card or a MIG instance like this too.
+        return held if len(held) == 1 and not held[0].uuid.startswith("GPU-") else ()
+    return held if device == "cuda" or (device.startswith("cuda") and len(held) == 1) else ()
 
 
 def _resident_share(
@@ -77,6 +86,8 @@ def _needed_bytes(facts: ModelFacts, step_bytes: int) -> float:
 
 def _only_fit(gpus: tuple[GpuReading, ...], facts: ModelFacts) -> tuple[GpuReading, ...]:
     """Containers hide process ids. The engine's GPU is then the only one that holds enough, if any."""
+    if len(gpus) == 1 and gpus[0].unified:  # It reads mapped files, which may not count as its memory.
+        return gpus
     needed = (facts.step_bytes or 0) * (facts.gpu_share or 1) / 2
     fitting = tuple(gpu for gpu in gpus if gpu.memory_used_bytes is None or gpu.memory_used_bytes >= needed)
     return fitting if len(fitting) == 1 else ()
@@ -89,7 +100,29 @@ def _by_behaviour(
         return Placement("unknown")
     if process.accelerated is False:
         return Placement("cpu")
-    many_cores = (window.per_second(window.process("cpu_s")) or 0) >= _CPU_ENGINE_CORES
-    if process.accelerated and not many_cores:
-        return Placement("gpu", _only_fit(gpus, facts))
-    return Placement("cpu" if many_cores and not process.accelerated else "unknown")
+    many_cores, fitting = _uses_many_cores(window), _only_fit(gpus, facts)
+    if process.accelerated:
+        return Placement("unknown") if many_cores else Placement("gpu", fitting)
+    # Its descriptors are hidden. Workers that drive several GPUs spin many cores too.
+    if many_cores:
+        return Placement("cpu" if gpus and _all_idle(gpus, window) else "unknown")
+    # A driver that lists no processes, as on a Mac, leaves only this: the GPU worked while the engine did.
+    if (
+        fitting
+        and fitting[0].process_bytes is None
+        and (_busy(fitting[0], window) or 0) >= _WORKING_GPU_SHARE
+    ):
+        return Placement("gpu", fitting)
+    return Placement("unknown")
+
+
+def _uses_many_cores(window: Window) -> bool:
+    return (window.engine_rate("cpu_s") or 0) >= _CPU_ENGINE_CORES
+
+
+def _all_idle(gpus: Sequence[GpuReading], window: Window) -> bool:
+    return all((busy := _busy(gpu, window)) is not None and busy < _WORKING_GPU_SHARE for gpu in gpus)
+
+
+def _busy(gpu: GpuReading, window: Window) -> float | None:
+    return mean(one.busy for sample in window.around for one in sample.gpus if one.uuid == gpu.uuid)

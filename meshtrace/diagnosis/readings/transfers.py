@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
-
 from meshtrace.diagnosis.readings.placement import Placement
-from meshtrace.diagnosis.readings.window import Window, rate_between
+from meshtrace.diagnosis.readings.window import Window
 from meshtrace.performance.shares import ramp
 from meshtrace.records.conditions import Transfer
 from meshtrace.records.model import ModelFacts
+from meshtrace.units import NS_PER_S
 
 # Slower traffic than this is the host's background, not a model being fetched.
 _DOWNLOAD_BYTES_PER_S = 1e6
@@ -22,7 +21,11 @@ def download(window: Window, facts: ModelFacts) -> Transfer | None:
     """Traffic as large as a model's."""
     busy_s = total_bytes = 0.0
     for before, after, inside_s in window.ticks:
-        rate = rate_between(before, after, attrgetter("network_rx_bytes")) or 0
+        if before.network_rx_bytes is None or after.network_rx_bytes is None:
+            continue
+        rate = (
+            max(after.network_rx_bytes - before.network_rx_bytes, 0) * NS_PER_S / (after.at_ns - before.at_ns)
+        )
         busy_s += inside_s * ramp(rate, _DOWNLOAD_BYTES_PER_S / 2, _DOWNLOAD_BYTES_PER_S)
         total_bytes += rate * inside_s
     least_bytes = facts.stored_bytes * _DOWNLOAD_SHARE_OF_MODEL if facts.stored_bytes else _DOWNLOAD_BYTES
@@ -45,7 +48,7 @@ def upload(window: Window, placement: Placement, *, has_a_call: bool) -> Transfe
 
 def _filled_gpus(window: Window) -> set[str]:
     """A bare `model_load` marker names no device: its GPUs are those whose memory grew meanwhile."""
-    process = window.engine_process()
+    process = window.engine_process
     before = {gpu.uuid: gpu.memory_used_bytes for gpu in window.ticks[0][0].gpus}
     return {
         gpu.uuid

@@ -1,18 +1,19 @@
-"""What the samples say about some stretches of time."""
+"""What the samples say about some intervals of time."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from operator import attrgetter
+from typing import Any
 
 from meshtrace.performance.intervals import merged, overlap_ns
-from meshtrace.records.hardware import EngineLoad, GpuReading, ProcessReading, Readings, Sample
+from meshtrace.records.hardware import EngineLoad, GpuReading, Readings, Sample
 from meshtrace.records.timeline import Interval
 from meshtrace.units import NS_PER_S
 
-Reader = Callable[[Sample], "float | None"]
+_Weighted = tuple[Any, Any, float, float]  # Two readings, the seconds between them, and their weight.
 _AT = attrgetter("at_ns")
 
 
@@ -22,39 +23,40 @@ class Window:
         self.intervals = merged(intervals)
         self.duration_s = sum(end_ns - start_ns for start_ns, end_ns in self.intervals) / NS_PER_S
         self.ticks = list(_ticks(readings.samples, self.intervals))
-
-    def per_second(self, counter: Reader) -> float | None:
-        """A running total's rate. Ticks that lie mostly outside the window barely count."""
-        weighted = weights = 0.0
+        self.inside = self.settled(0)
+        # For figures that change slowly, the first sample after the window stands in where none is inside.
+        self.around = self.inside or [after for _, after, _ in self.ticks[-1:]]
+        self.engine_process = self.around[-1].processes.get(readings.engine) if self.around else None
+        self._host: list[_Weighted] = []
+        self._engine: list[_Weighted] = []
         for before, after, inside_s in self.ticks:
-            rate = rate_between(before, after, counter)
-            if rate is not None:
-                weight = inside_s * (inside_s * NS_PER_S / (after.at_ns - before.at_ns)) ** 2
-                weighted += rate * weight
-                weights += weight
-        return weighted / weights if weights else None
+            tick_s = (after.at_ns - before.at_ns) / NS_PER_S
+            weight = inside_s * (inside_s / tick_s) ** 2  # Ticks that lie mostly outside barely count.
+            self._host.append((before, after, tick_s, weight))
+            first, last = before.processes.get(readings.engine), after.processes.get(readings.engine)
+            if first and last:
+                self._engine.append((first, last, tick_s, weight))
+        self._loads = [
+            (sample.at_ns, load) for sample in readings.samples if (load := sample.loads.get(readings.engine))
+        ]
 
-    def growth(self, counter: Reader) -> float | None:
-        """How much a running total grew in all the ticks that touch the window."""
-        pairs = [(counter(before), counter(after)) for before, after, _ in self.ticks]
-        steps = [last - first for first, last in pairs if first is not None and last is not None]
-        return sum(max(step, 0) for step in steps) if steps else None
+    def host_rate(self, counter: str) -> float | None:
+        """By how much a running total of the host grew in each second."""
+        return _rate(self._host, counter)
 
-    def process(self, counter: str) -> Reader:
-        """Reads one counter of the engine's own process."""
-        engine = self.readings.engine
-        return lambda sample: getattr(sample.processes.get(engine), counter, None)
+    def engine_rate(self, counter: str) -> float | None:
+        """The same for the engine's own process."""
+        return _rate(self._engine, counter)
 
-    def engine_process(self) -> ProcessReading | None:
-        samples = self.around()
-        return samples[-1].processes.get(self.readings.engine) if samples else None
+    def engine_cpu_s(self) -> float | None:
+        """In all the ticks that touch the window."""
+        steps_s = [last.cpu_s - first.cpu_s for first, last, _, _ in self._engine]
+        return sum(step_s for step_s in steps_s if step_s > 0) if steps_s else None
 
     def load_growth(self, counter: str) -> float | None:
         """How much a total on the engine's metrics page grew. A busy engine may miss some of our asks."""
         totals = [
-            (sample.at_ns, total)
-            for sample in self.readings.samples
-            if (total := getattr(sample.loads.get(self.readings.engine), counter, None)) is not None
+            (at_ns, total) for at_ns, load in self._loads if (total := getattr(load, counter)) is not None
         ]
         steps = [
             max(after - before, 0)
@@ -63,8 +65,8 @@ class Window:
         ]
         return sum(steps) if steps else None
 
-    def inside(self, settle_s: float = 0) -> list[Sample]:
-        """The samples taken within the window, at least `settle_s` into a stretch of it."""
+    def settled(self, settle_s: float) -> list[Sample]:
+        """The samples taken within the window, at least `settle_s` into one of its intervals."""
         samples = self.readings.samples
         found: list[Sample] = []
         for start_ns, end_ns in self.intervals:
@@ -72,15 +74,12 @@ class Window:
             found += samples[first : bisect_right(samples, end_ns, key=_AT)]
         return found
 
-    def around(self) -> list[Sample]:
-        """The samples within the window, or else the first after it: for figures that change slowly."""
-        return self.inside() or [after for _, after, _ in self.ticks[-1:]]
-
     def gpu(self, uuid: str, settle_s: float = 0) -> list[GpuReading]:
-        return [gpu for sample in self.inside(settle_s) for gpu in sample.gpus if gpu.uuid == uuid]
+        samples = self.settled(settle_s) if settle_s else self.inside
+        return [gpu for sample in samples for gpu in sample.gpus if gpu.uuid == uuid]
 
     def loads(self) -> list[EngineLoad]:
-        return [load for sample in self.inside() if (load := sample.loads.get(self.readings.engine))]
+        return [load for sample in self.inside if (load := sample.loads.get(self.readings.engine))]
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -88,11 +87,14 @@ def mean(values: Iterable[float | None]) -> float | None:
     return sum(known) / len(known) if known else None
 
 
-def rate_between(before: Sample, after: Sample, counter: Reader) -> float | None:
-    first, last = counter(before), counter(after)
-    if first is None or last is None or last < first:
-        return None
-    return (last - first) * NS_PER_S / (after.at_ns - before.at_ns)
+def _rate(ticks: Iterable[_Weighted], counter: str) -> float | None:
+    weighted = weights = 0.0
+    for before, after, tick_s, weight in ticks:
+        first, last = getattr(before, counter), getattr(after, counter)
+        if first is not None and last is not None and last >= first:
+            weighted += (last - first) / tick_s * weight
+            weights += weight
+    return weighted / weights if weights else None
 
 
 def _ticks(samples: Sequence[Sample], intervals: list[Interval]) -> Iterator[tuple[Sample, Sample, float]]:

@@ -9,4 +9,3 @@ from meshtrace.hardware.gpu.vendor import GpuSource
 
 _MODULES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
 SOURCES: list[type[GpuSource]] = [module.SOURCE for module in _MODULES if hasattr(module, "SOURCE")]
-LIBRARIES = [source.library for source in SOURCES if source.library]

@@ -38,7 +38,7 @@ class Cgroup:
     def memory_limit(self) -> tuple[int, Path] | None:
         limits = []
         for folder in self._folders("memory"):
-            if limit := read_number(folder / "memory.max") or read_number(folder / "memory.limit_in_bytes"):
+            if limit := _memory_limit_bytes(folder):
                 limits.append((limit, folder))
         return min(limits, default=None)
 
@@ -67,6 +67,10 @@ def _find(top: Path, ending: tuple[str, ...], pid: str) -> Path | None:
     return None
 
 
+def _memory_limit_bytes(folder: Path) -> int | None:
+    return read_number(folder / "memory.max") or read_number(folder / "memory.limit_in_bytes")
+
+
 def throttled_s(folder: Path) -> float | None:
     stat = read_table(folder / "cpu.stat")
     if "throttled_usec" in stat:
@@ -91,7 +95,7 @@ class ContainerSource(Source):
 
     def read(self) -> Fields:
         folder = self._folder
-        limit = read_number(folder / "memory.max") or read_number(folder / "memory.limit_in_bytes")
+        limit = _memory_limit_bytes(folder)
         charged = read_number(folder / "memory.current") or read_number(folder / "memory.usage_in_bytes")
         if not limit or not charged:
             return {}

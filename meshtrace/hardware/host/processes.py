@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -17,19 +19,20 @@ from meshtrace.units import NS_PER_S
 
 _SLOW_FIGURES_EVERY_S = 2.0
 _NOTABLE_WAIT_S = 0.02  # Between two readings, over all threads.
-_GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg", "/dev/accel", "/dev/nvhost")
-_GPU_NODES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/dri/renderD*", "/dev/dxg", "/dev/accel*", "/dev/nvhost*")
+_ACCELERATORS = ("kfd", "dxg", "accel", "nvhost", "neuron", "davinci", "mali", "kgsl")
+_GPU_DEVICES = ("/dev/nvidia", "/dev/dri/", *(f"/dev/{name}" for name in _ACCELERATORS))
+_GPU_NODES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*", *(f"/dev/{name}*" for name in _ACCELERATORS))
 
 
 class ProcessSource(Source):
     name = "process"
 
     def __init__(self) -> None:
-        self._watched: dict[str, _Watch] = {}
+        self._watched: dict[str, _PortableReader] = {}
 
     def watch(self, key: str, pid: int, *, children: bool = True) -> None:
         if key not in self._watched or self._watched[key].pid != pid:
-            watch = _LinuxWatch(pid, children) if sys.platform == "linux" else _Watch(pid, children)
+            watch = _LinuxReader(pid, children) if sys.platform == "linux" else _PortableReader(pid, children)
             self._watched = {**self._watched, key: watch}  # Replaced whole: the sampler may be reading it.
 
     def is_watched(self, key: str) -> bool:
@@ -49,7 +52,16 @@ def started_ns(pid: int) -> int | None:
     return _birth_ns(stat) if stat else None
 
 
-class _Total:
+def name_of(pid: int) -> str:
+    if sys.platform == "linux":  # psutil would complete a long name from the command line.
+        return (read_text(f"/proc/{pid}/comm") or "").strip()
+    try:
+        return str(psutil.Process(pid).name())
+    except psutil.Error:
+        return ""
+
+
+class _MonotonicSum:
     """A sum over threads or processes that does not fall when one of them ends."""
 
     def __init__(self) -> None:
@@ -62,13 +74,13 @@ class _Total:
         return self._total if values else None
 
 
-class _Watch:
+class _PortableReader:
     """What psutil gives on every system."""
 
     def __init__(self, pid: int, children: bool) -> None:
         self.pid = pid
         self._children = children
-        self._cpu = _Total()
+        self._cpu = _MonotonicSum()
 
     def read(self) -> ProcessReading | None:
         try:
@@ -80,16 +92,16 @@ class _Watch:
         return ProcessReading(tuple(member.pid for member in family), cpu_s or 0.0)
 
 
-class _LinuxWatch(_Watch):
+class _LinuxReader(_PortableReader):
     def __init__(self, pid: int, children: bool) -> None:
         super().__init__(pid, children)
-        self._waiting, self._faults, self._disk = _Total(), _Total(), _Total()
+        self._waiting, self._faults, self._disk = _MonotonicSum(), _MonotonicSum(), _MonotonicSum()
         self._pids: tuple[int, ...] = ()
         self._refreshed_at = 0.0
         self._waited_s = 0.0
         self._quota: tuple[float, Path] | None = None
         self._accelerated: bool | None = None
-        self._usable_cores: int | None = None
+        self._cores: set[int] = set()
 
     def read(self) -> ProcessReading | None:
         threads = self._threads()
@@ -130,7 +142,8 @@ class _LinuxWatch(_Watch):
             disk_read_bytes=None if disk_bytes is None else round(disk_bytes),
             throttled_s=cgroup.throttled_s(self._quota[1]) if self._quota else None,
             quota_cores=self._quota[0] if self._quota else None,
-            usable_cores=self._usable_cores,
+            usable_cores=len(self._cores) or None,
+            physical_cores=len(set(map(_siblings, self._cores))) or None,
             newest_child_ns=max(births_ns, default=None),
             accelerated=self._accelerated,
         )
@@ -146,20 +159,34 @@ class _LinuxWatch(_Watch):
             except OSError:
                 continue
             if self._children:
-                pending += [child for child in _children_of(pid, found[pid]) if child not in found]
+                pending += [child for child in children_of(pid, found[pid]) if child not in found]
         return found
 
     def _refresh(self, pids: tuple[int, ...]) -> None:
         self._pids, self._refreshed_at = pids, time.monotonic()
         self._quota = cgroup.Cgroup(pids[-1]).cpu_limit()
         self._accelerated = _has_gpu_open(pids)
-        try:
-            self._usable_cores = len(os.sched_getaffinity(pids[-1]))
-        except OSError:
-            self._usable_cores = None
+        self._cores = cores_of(pids[-1])
 
 
-def _children_of(pid: int, tids: list[str]) -> list[int]:
+def cores_of(pid: int) -> set[int]:
+    """Those of any of its threads, since an engine may pin each thread to one."""
+    cores: set[int] = set()
+    for task in glob.glob(f"/proc/{pid}/task/*"):
+        with suppress(OSError):
+            cores |= os.sched_getaffinity(int(os.path.basename(task)))
+    return cores
+
+
+@functools.cache
+def _siblings(core: int) -> str:
+    """The same for all logical cores of one physical core."""
+    return read_text(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list") or str(core)
+
+
+def children_of(pid: int, tids: list[str] | None = None) -> list[int]:
+    if tids is None:
+        tids = [os.path.basename(task) for task in glob.glob(f"/proc/{pid}/task/*")]
     lists = [read_text(f"/proc/{pid}/task/{tid}/children") for tid in tids]
     if any(text is not None for text in lists):
         return [int(child) for text in lists for child in (text or "").split()]

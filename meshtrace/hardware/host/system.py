@@ -18,10 +18,9 @@ class HostSource(Source):
     def __init__(self) -> None:
         self._interfaces: set[str] = set()
         self._link_bytes_per_s: float | None = None
-        self._cpus: int | None = None
+        self._cpus = psutil.cpu_count()
 
     def open(self) -> None:
-        self._cpus = psutil.cpu_count()
         try:
             outward = {
                 name for name, addresses in psutil.net_if_addrs().items() if not _is_loopback(addresses)
@@ -37,7 +36,7 @@ class HostSource(Source):
     def read(self) -> Fields:
         try:
             times, memory = psutil.cpu_times(), psutil.virtual_memory()
-            # psutil's wrap correction is state that the app's own calls share.
+            # A total that falls is left out of every rate, so psutil need not correct it.
             counters = psutil.net_io_counters(pernic=True, nowrap=False) if self._interfaces else {}
         except OSError as error:
             raise DownError(str(error)) from error

@@ -10,7 +10,7 @@ from meshtrace.report.formats.traces import KEPT_ATTRIBUTES, SavedSpan
 
 
 @dataclass(frozen=True, slots=True)
-class _Span:
+class _JaegerSpan:
     traceID: str
     spanID: str
     startTime: int  # Both in microseconds.
@@ -22,10 +22,12 @@ class _Span:
 
 def spans_in(export: Json) -> list[SavedSpan] | None:
     traces = [one for one in children(export, "data") or [export] if "traceID" in one and "spans" in one]
-    return [_saved(span) for one in traces for span in decode(list[_Span], one["spans"], "spans")] or None
+    return [
+        _saved(span) for one in traces for span in decode(list[_JaegerSpan], one["spans"], "spans")
+    ] or None
 
 
-def _saved(span: _Span) -> SavedSpan:
+def _saved(span: _JaegerSpan) -> SavedSpan:
     tags = {str(tag.get("key")): tag.get("value") for tag in span.tags}
     parents = (str(one.get("spanID")) for one in span.references if one.get("refType") == "CHILD_OF")
     return SavedSpan(
@@ -35,6 +37,6 @@ def _saved(span: _Span) -> SavedSpan:
         span.operationName,
         span.startTime * 1000,
         (span.startTime + span.duration) * 1000,
-        tags.get("error") is True or tags.get("otel.status_code") == "ERROR",
+        tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR",
         {key: value for key, value in tags.items() if KEPT_ATTRIBUTES.match(key)},
     )

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
 from meshtrace import units
 from meshtrace.errors import InputError
 from meshtrace.json_fields import Json
 from meshtrace.records.codec import DecodeError, decode
 from meshtrace.records.journal import Line
-from meshtrace.records.timeline import Outcome
+from meshtrace.report.formats.outcomes import outcome_of
 
+_ABOVE_ZERO = re.compile(r"\s*[0.]*[1-9]")
 _LIKE_A_LATENCY = re.compile(r"latency|duration|elapsed|(response|request|total|wall)_?time", re.IGNORECASE)
+_OF_A_PART = re.compile(r"token|chunk|first|ttf[tb]", re.IGNORECASE)
 _LAST_WORD = re.compile(r"(?:[_.\- (]|(?<=[a-z])(?=[A-Z]))([A-Za-zµ][a-zµ]*|[A-Z]+)\)?$")
 
 
@@ -24,16 +26,19 @@ class Latencies:
         self._timed = False
         self._failures: list[Json] = []  # They wait for the field's name, which is the agent's by default.
 
-    def takes(self, _: Any) -> bool:
-        return True
-
     def convert(self, value: Any) -> Iterator[Line]:
         line = value if isinstance(value, dict) else {self._field or "latency": value}
         fields = dict(_flattened(line))
         field = self._field or self._guess(fields)
         field = f"{field}.value" if f"{field}.value" in fields else field
-        described = _described(line)
-        if field is not None and fields.get(field) not in (None, ""):
+        described = _described(line) | {"outcome": outcome_of(fields)}
+        figure = fields.get(field or "")
+        # A failure's latency is often a placeholder, such as 0, -1 or "n/a".
+        if (
+            field
+            and figure not in (None, "")
+            and (described["outcome"] == "accepted" or _ABOVE_ZERO.match(str(figure)))
+        ):
             self._field, self._timed = field, True
             yield from self.finish()
             yield Line({"name": field, **described, "duration_s": self._seconds(field, fields)})
@@ -49,12 +54,14 @@ class Latencies:
         """Failures alone, beside successes whose latency was not found, would read as an outage."""
         return self._lacks if not self._timed and (self._failures or not found_any) else ""
 
-    def finish(self) -> Iterator[Line]:
+    def finish(self, agent: str | None = None) -> Iterator[Line]:
+        """`agent` is that of the file's other requests, where they are of another format."""
         while self._failures:
-            yield Line({"name": self._field or "latency", **self._failures.pop()})
+            yield Line({"name": self._field or agent or "latency", **self._failures.pop()})
 
     def _guess(self, fields: Json) -> str | None:
         likely = [name for name in fields if _LIKE_A_LATENCY.search(name) and not name.endswith("unit")]
+        likely = [name for name in likely if not _OF_A_PART.search(name)] or likely
         return likely[0] if len(likely) == 1 else None
 
     def _seconds(self, field: str, fields: Json) -> float:
@@ -82,7 +89,7 @@ def _described(line: Json) -> Json:
     if isinstance(line.get("agent"), str):
         texts["name"] = line["agent"]
     stamps = (line[key] for key in ("started_at", "timestamp", "time", "ts") if key in line)
-    return texts | {"outcome": _outcome(line), "started_at": next(stamps, None)}
+    return texts | {"started_at": next(stamps, None)}
 
 
 def _flattened(line: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -91,20 +98,3 @@ def _flattened(line: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
-
-
-def _outcome(line: dict[str, Any]) -> str:
-    status = line.get("status", line.get("status_code"))
-    for stated in (line.get("outcome"), status):
-        if isinstance(stated, str) and stated.lower() in get_args(Outcome):
-            return stated.lower()
-    if (
-        line.get("error")
-        or line.get("ok") is False
-        or line.get("success") is False
-        or status in ("failed", "failure")
-    ):
-        return "error"
-    if isinstance(status, int) and status >= 400:
-        return "error" if status >= 500 else "rejected"
-    return "rejected" if line.get("accepted") is False else "accepted"

@@ -13,7 +13,7 @@ from meshtrace.report.formats.traces import KEPT_ATTRIBUTES, SavedSpan
 
 
 @dataclass(frozen=True, slots=True)
-class _Span:
+class _OtlpSpan:
     traceId: str
     spanId: str
     startTimeUnixNano: Any  # OTLP writes a 64-bit integer as text, and Tempo as a number.
@@ -36,10 +36,12 @@ def spans_in(export: Json) -> list[SavedSpan] | None:
     ]
     if "batches" in export and not scopes:  # A latency file may have such a field too.
         return None
-    return [_saved(span) for scope in scopes for span in decode(list[_Span], scope.get("spans", []), "spans")]
+    return [
+        _saved(span) for scope in scopes for span in decode(list[_OtlpSpan], scope.get("spans", []), "spans")
+    ]
 
 
-def _saved(span: _Span) -> SavedSpan:
+def _saved(span: _OtlpSpan) -> SavedSpan:
     is_base64 = re.fullmatch(r"[\w+/]{22}==", span.traceId, re.ASCII) and "_" not in span.traceId
     return SavedSpan(
         base64.b64decode(span.traceId).hex() if is_base64 else span.traceId,
@@ -48,7 +50,7 @@ def _saved(span: _Span) -> SavedSpan:
         span.name,
         _integer(span.startTimeUnixNano, "startTimeUnixNano"),
         _integer(span.endTimeUnixNano, "endTimeUnixNano"),
-        span.status.get("code") in (2, "STATUS_CODE_ERROR"),
+        span.status.get("code") in (2, "2", "STATUS_CODE_ERROR", "ERROR", "Error"),
         {
             key: _value(child(one, "value"))
             for one in span.attributes

@@ -10,20 +10,34 @@ from typing import Any, get_args
 
 from meshtrace import json_fields
 from meshtrace.diagnosis import assess
+from meshtrace.engines import vllm
 from meshtrace.export import names
 from meshtrace.json_fields import Json
 from meshtrace.performance.critical_path import critical_times_ns
-from meshtrace.records.codec import DecodeError
+from meshtrace.probe import foreign
+from meshtrace.records.codec import DecodeError, decode
 from meshtrace.records.journal import Entry, Line, to_json
-from meshtrace.records.timeline import PHASES, UNKNOWN_ENGINE, ModelCall, Outcome, Span, SpanKind, Timeline
+from meshtrace.records.prompts import PromptCache
+from meshtrace.records.timeline import (
+    PHASES,
+    UNKNOWN_ENGINE,
+    ModelCall,
+    Outcome,
+    Span,
+    SpanKind,
+    Stage,
+    Timeline,
+)
 from meshtrace.report.files import Skipped
-from meshtrace.tracing import foreign
+from meshtrace.report.formats import vllm_spans
 from meshtrace.units import NS_PER_S, to_ns
 
 KEPT_ATTRIBUTES = re.compile(
-    r"meshtrace\.|gen_ai\.(op|ag|tool\.name|usage|request\.model|response\.time|conv)|server\.|.*(\.name|\.kind|\.type)$|llm\.(token|model)"
+    r"meshtrace\.|gen_ai\.(op|ag|tool\.name|usage|request\.model|response\.time|conv|latency)|server\.|.*(\.name|\.kind|\.type)$|llm\.(token|model)"
 )
 _EVIDENCE = re.compile(r"(\w+) = \S+ (\S+) \((\w+)\)")
+_INPUT_TOKENS = (names.INPUT_TOKENS, "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
+_OUTPUT_TOKENS = (names.OUTPUT_TOKENS, "gen_ai.usage.completion_tokens", "llm.token_count.completion")
 _CAUSE = f"{names.BOTTLENECK}cause"
 
 
@@ -80,16 +94,8 @@ class Traces:
 def _timeline(root: SavedSpan, children: dict[str, list[SavedSpan]]) -> Timeline:
     stated = root.attributes.get(names.OUTCOME)
     outcome: Outcome = stated if stated in get_args(Outcome) else "error" if root.failed else "accepted"  # type: ignore[assignment]
-    spans = [
-        Span(
-            foreign.name_of(root.attributes, root.name),
-            "request",
-            "other",
-            root.start_ns,
-            max(root.end_ns, root.start_ns),
-            outcome=outcome,
-        )
-    ]
+    name, end_ns = foreign.name_of(root.attributes, root.name), max(root.end_ns, root.start_ns)
+    spans = [Span(name, "request", "other", root.start_ns, end_ns, outcome=outcome)]
     pending, seen = [(root, 0)], {root.span_id}
     for saved, parent in pending:  # It grows on the way.
         below = [child for child in children[saved.span_id] if child.span_id not in seen]
@@ -97,16 +103,31 @@ def _timeline(root: SavedSpan, children: dict[str, list[SavedSpan]]) -> Timeline
         has_stages = saved.attributes.get(names.SPLIT) == "markers" or any(
             names.SPLIT in child.attributes for child in below
         )
-        index = _add(spans, saved, parent, has_stages)
+        index = _add(spans, saved, parent, has_stages, None if has_stages else _in_vllm(saved, children))
         if (index != parent or saved is root) and (seconds := _figure(saved.attributes, names.PAUSED)):
             spans[index] = replace(spans[index], unlisted_pauses_ns=to_ns(seconds))  # Only the sum is sent.
         pending += [(child, index) for child in below]
-    if agent := next(
-        filter(None, (json_fields.name(one.attributes, names.AGENT) for one, _ in pending)), None
-    ):
+    agents = (json_fields.name(one.attributes, names.AGENT) for one, _ in pending)
+    if agent := next(filter(None, agents), None):
         spans[0] = replace(spans[0], name=agent)  # The root may be a web server's span.
     return Timeline(
         tuple(spans), root.start_ns, session=json_fields.name(root.attributes, names.CONVERSATION)
+    )
+
+
+def _in_vllm(saved: SavedSpan, children: dict[str, list[SavedSpan]]) -> SavedSpan | None:
+    """vLLM's own span of a call: this one, or one that its caller's trace continued into."""
+    if vllm_spans.is_request(saved.attributes):
+        return saved
+    pending, seen = [saved] * (foreign.role_of(saved.attributes) == "model"), {saved.span_id}
+    for span in pending:  # It grows on the way.
+        below = [child for child in children[span.span_id] if child.span_id not in seen]
+        seen.update(child.span_id for child in below)
+        pending += below
+    return max(
+        (one for one in pending if vllm_spans.is_request(one.attributes)),
+        key=lambda one: one.end_ns,
+        default=None,
     )
 
 
@@ -122,7 +143,9 @@ def _critical_ns(spans: Sequence[Span]) -> list[int]:
     return critical_ns
 
 
-def _add(spans: list[Span], saved: SavedSpan, parent: int, has_stages: bool) -> int:
+def _add(
+    spans: list[Span], saved: SavedSpan, parent: int, has_stages: bool, in_vllm: SavedSpan | None
+) -> int:
     """Gives the index for the span's children: its own, or its parent's if it is of no interest."""
     attributes, index = saved.attributes, len(spans)
     role, phase = foreign.role_of(attributes), attributes.get(names.PHASE)
@@ -131,31 +154,33 @@ def _add(spans: list[Span], saved: SavedSpan, parent: int, has_stages: bool) -> 
         "outcome": "error" if saved.failed else "accepted",
         "unfinished": attributes.get(names.UNFINISHED) is True,
     }
-    if role == "model" and foreign.generates(attributes):
-        if spans[parent].call:  # Two instrumentations describe one call.
+    if in_vllm or (role == "model" and foreign.generates(attributes)):
+        if spans[parent].call or spans[parent].kind == "stage":  # Two instrumentations describe one call.
             return parent
         first_s = _figure(attributes, names.FIRST_CHUNK)
+        stages: list[Stage] = []
+        if in_vllm:
+            attributes = in_vllm.attributes | attributes
+            stages = vllm_spans.stages(in_vllm.attributes, *times)
+        elif first_s and not has_stages:
+            first_ns = min(saved.start_ns + round(first_s * NS_PER_S), times[1])
+            stages = [("prefill", saved.start_ns, first_ns), ("decode", first_ns, times[1])]
         call = ModelCall(
-            UNKNOWN_ENGINE,
+            vllm.ENGINE.name if in_vllm else UNKNOWN_ENGINE,
             str(attributes.get(names.OPERATION, "chat")),
             str(attributes.get(names.MODEL) or attributes.get("llm.model_name") or "unknown"),
-            "http://engine:80",
-            "engine" if has_stages else "arrival" if first_s else "none",
-            _count(attributes, names.INPUT_TOKENS, "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"),
+            _endpoint(attributes),
+            "engine" if has_stages or in_vllm else "arrival" if first_s else "none",
+            _count(attributes, *_INPUT_TOKENS),
             None,
-            _count(
-                attributes,
-                names.OUTPUT_TOKENS,
-                "gen_ai.usage.completion_tokens",
-                "llm.token_count.completion",
-            ),
+            _count(attributes, *_OUTPUT_TOKENS),
+            queue_reported=bool(in_vllm),
+            cache=_cache(attributes),
+            engine_s=_figure(attributes, names.ENGINE_SECONDS),
         )
         own_phase = "model_unsplit" if call.split == "none" else "other"
         spans.append(Span(name, "model_call", own_phase, *times, parent, call=call, **state))  # type: ignore[arg-type]
-        if first_s and not has_stages:
-            first_ns = min(saved.start_ns + round(first_s * NS_PER_S), times[1])
-            spans.append(Span("prefill", "stage", "prefill", saved.start_ns, first_ns, index))
-            spans.append(Span("decode", "stage", "decode", first_ns, times[1], index))
+        spans += (Span(stage, "stage", stage, start_ns, end_ns, index) for stage, start_ns, end_ns in stages)
         return index
     if role == "tool":
         phase = "tool"
@@ -171,6 +196,22 @@ def _add(spans: list[Span], saved: SavedSpan, parent: int, has_stages: bool) -> 
         kind = "dependency"
     spans.append(Span(name, kind, phase, *times, parent, **state))
     return index
+
+
+def _endpoint(attributes: dict[str, Any]) -> str:
+    address, port = json_fields.name(attributes, names.SERVER_ADDRESS), _count(attributes, names.SERVER_PORT)
+    is_plain = address and port and port < 2**16 and re.fullmatch(r"[\w.-]+", address, re.ASCII)
+    return f"http://{address}:{port}" if is_plain else "http://engine:80"
+
+
+def _cache(attributes: dict[str, Any]) -> PromptCache | None:
+    stored = {
+        key.removeprefix(names.CACHE): one for key, one in attributes.items() if key.startswith(names.CACHE)
+    }
+    try:
+        return decode(PromptCache, stored)
+    except DecodeError:
+        return None
 
 
 def _figure(attributes: dict[str, Any], *keys: str) -> float | None:
@@ -198,7 +239,7 @@ def _as_judged(attributes: dict[str, Any], stored: Json) -> Json:
         for found in filter(None, map(_EVIDENCE.fullmatch, _texts(verdict.get("evidence"))))
         if (value := _figure(attributes, names.EVIDENCE + found[1])) is not None
     ]
-    for key in ("breakdown", "actions"):
+    for key in ("breakdown", "actions", "delays"):
         verdict[key] = [json_fields.parse(text.encode(errors="replace")) for text in _texts(verdict.get(key))]
     verdict |= {"levers": _texts(verdict.get("levers")), "warnings": _texts(attributes.get(names.WARNINGS))}
     phases = {phase: _figure(attributes, names.PHASE_TIMES + phase) for phase in PHASES}

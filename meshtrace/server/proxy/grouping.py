@@ -1,38 +1,38 @@
-"""Joins the calls that pass into requests: by trace, by session, or by a tool result that answers a call."""
+"""Joins the calls that pass into requests: the calls of one trace, or the steps of one tool loop.
+
+A conversation's id joins nothing, since the time between two of its turns is a person's.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import json
 import re
-from collections.abc import Hashable, Iterable, Iterator
+import time
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from opentelemetry import propagate, trace
 
 from meshtrace import faults, limits
-from meshtrace.json_fields import children, parse
-from meshtrace.server.proxy.relay import Head
-from meshtrace.tracing import context
-from meshtrace.tracing.recorder import Recorder
-from meshtrace.tracing.spans import LiveRequest
-
-AGENT_HEADERS = ("x-agent-name", "x-title")
-SESSION_HEADERS = ("x-session-id", "x-conversation-id", "x-openwebui-chat-id")
-CLAIM_WAIT_S = 1.5  # A traced app says within this that a call was its own.
+from meshtrace.probe import context, propagation
+from meshtrace.probe.calls import CLAIM_WAIT_S
+from meshtrace.probe.recorder import Recorder
+from meshtrace.probe.spans import LiveRequest
+from meshtrace.server.proxy import callers, tool_loop
+from meshtrace.server.proxy.request_reader import Head
 
 _NEVER_TRACED = re.compile(r"curl|Go-http|node|undici|Mozilla|okhttp|Java|.*/(JS|Go|Java)\b", re.IGNORECASE)
-_RESULT = re.compile(rb'"role":\s*"tool"|"type":\s*"(?:tool_result|function_call_output)"')
-_ANSWERED_ID = re.compile(rb'"(?:tool_call_id|tool_use_id|call_id)":\s*"([^"]{1,200})"')
+_FASTEST_PERSON_S = 1  # Nobody reads a reply and answers it sooner, so that is a program's message.
 
 
 @dataclass(eq=False)
 class Group:
     request: LiveRequest
-    may_be_claimed: bool
-    keys: set[Hashable] = field(default_factory=set)
+    wait_s: float  # How long it stays open after a call that asked for no tool.
+    keys: set[Hashable] = field(default_factory=set)  # Its trace, and the bodies that an app may claim.
     tool_keys: set[Hashable] = field(default_factory=set)  # What a call with the tools' results would match.
     open_calls: int = 0
+    replied_at: float = 0
     ending: asyncio.TimerHandle | None = None
 
 
@@ -46,57 +46,62 @@ class Groups:
         self._by_key: dict[Hashable, list[Group]] = {}
 
     def join(self, head: Head, body: bytes, fingerprint: str) -> Group | None:
-        headers = head.named
-        agent = next(filter(None, map(headers.get, AGENT_HEADERS)), None) or _product(headers)
-        session = next(filter(None, map(headers.get, SESSION_HEADERS)), None)
-        outer = propagate.extract(headers, context.EMPTY) if "traceparent" in headers else context.EMPTY
-        parent = trace.get_current_span(outer).get_span_context()
-        # A session may hold several traces, and each is then a request.
-        keys = (
-            [("trace", parent.trace_id)] if parent.is_valid else [("session", agent, session)] * bool(session)
-        )
+        headers, caller = head.named, callers.identify(head, body)
+        carrier = {**headers, "baggage": ""}  # OpenTelemetry would log it if it were malformed.
+        outer = propagate.extract(carrier, context.EMPTY) if "traceparent" in headers else context.EMPTY
+        trace_id = trace.get_current_span(outer).get_span_context().trace_id
+        may_be_claimed = not _NEVER_TRACED.match(headers.get("user-agent", ""))
 
-        group = self._find(_answers(body)) if self._by_key and _RESULT.search(body) else None
-        if group is not None:
-            self._unlist(group, group.tool_keys)
-        group = group or self._find(keys)
+        group = self._tool_loop_of(body, caller.session) or self._find([trace_id])
         if group is None:
-            if (request := self.recorder.open_request(_text(agent), outer)) is None:
+            if (request := self.recorder.open_request(caller.agent, outer, "proxy")) is None:
                 return None
-            request.tentative = request.quiet = request.remote = True
             request.task = request.loop = None
-            request.session = session and _text(session)
-            group = Group(request, not _NEVER_TRACED.match(headers.get("user-agent", "")))
+            request.session = caller.session
+            propagation.note_caller(request, headers)
+            group = Group(request, max(self._gap_s * bool(trace_id), CLAIM_WAIT_S * may_be_claimed))
             self._open.add(group)
-        self._list(group, group.keys, [*keys, ("body", fingerprint)] if group.may_be_claimed else keys)
+        self._list(group, group.keys, filter(None, (trace_id, may_be_claimed and fingerprint)))
         if group.ending:
             group.ending.cancel()
         group.open_calls, group.request.is_idle = group.open_calls + 1, False
         return group
 
-    def leave(self, group: Group, body: bytes, tool_ids: Iterable[bytes] | None) -> None:
-        """`tool_ids` is None unless the reply asked for a tool."""
-        group.open_calls -= 1
-        if tool_ids is not None:
-            asked = (("id", one) for one in tool_ids)
-            self._list(group, group.tool_keys, [*asked, *_turn(_messages(body))])
-        if not group.open_calls:
-            goes_on = any(key[0] != "body" for key in group.keys if isinstance(key, tuple))
-            waits_s = (self._tool_wait_s * bool(group.tool_keys), self._gap_s * goes_on)
-            wait_s = max(*waits_s, CLAIM_WAIT_S * group.may_be_claimed)
-            group.request.is_idle = True
-            group.ending = asyncio.get_running_loop().call_later(wait_s, self._end, group)
+    def leave(self, group: Group, tool_keys: Iterable[Hashable]) -> None:
+        """There are `tool_keys` if the reply asked for a tool."""
+        group.open_calls, group.replied_at = group.open_calls - 1, time.monotonic()
+        self._list(group, group.tool_keys, ((group.request.session, key) for key in tool_keys))
+        self._end_later(group)
 
     def claim(self, fingerprints: Iterable[str]) -> None:
         """These calls were a traced app's, which counts their requests itself."""
         for fingerprint in fingerprints:
-            listed = self._by_key.get(("body", fingerprint), ())
+            listed = self._by_key.get(fingerprint, ())
             if group := next((one for one in listed if not one.request.claimed), None):
                 group.request.claimed = True
 
     def end_all(self) -> None:
         for group in tuple(self._open):
             self._end(group)
+
+    def _tool_loop_of(self, body: bytes, session: str | None) -> Group | None:
+        answer = tool_loop.answer_in(body) if self._by_key else None
+        group = answer and self._find((session, key) for key in answer.keys)
+        if not (answer and group):
+            return None
+        self._unlist(group, group.tool_keys)
+        if answer.may_be_a_person and time.monotonic() - group.replied_at > _FASTEST_PERSON_S:
+            self._end_later(group)
+            return None
+        return group
+
+    def _end_later(self, group: Group) -> None:
+        if group.ending:
+            group.ending.cancel()
+        if not group.open_calls:
+            group.request.is_idle = True
+            wait_s = max(group.wait_s, self._tool_wait_s * bool(group.tool_keys))
+            group.ending = asyncio.get_running_loop().call_later(wait_s, self._end, group)
 
     @faults.guarded
     def _end(self, group: Group) -> None:
@@ -124,28 +129,3 @@ class Groups:
             self._by_key[key := held.pop()].remove(group)
             if not self._by_key[key]:
                 del self._by_key[key]
-
-
-def _answers(body: bytes) -> Iterator[Hashable]:
-    """By the id of a tool call. Ollama's clients send none, so also by the turn that came before it."""
-    yield from (("id", one) for one in _ANSWERED_ID.findall(body)[-1:])
-    messages = _messages(body)
-    asked_at = max((at for at, one in enumerate(messages) if one.get("role") == "assistant"), default=0)
-    yield from _turn(messages[:asked_at])
-
-
-def _messages(body: bytes) -> list[dict[str, object]]:
-    return children(parse(body) or {}, "messages")
-
-
-def _turn(messages: list[dict[str, object]]) -> list[Hashable]:
-    return [("turn", len(messages), hash(json.dumps(messages[-1], sort_keys=True)))] if messages else []
-
-
-def _product(headers: dict[str, str]) -> str:
-    return re.split(r"[/ ]", headers.get("user-agent", "").strip(), maxsplit=1)[0] or "client"
-
-
-def _text(header: str) -> str:
-    """A header's bytes are usually UTF-8."""
-    return header.encode("latin-1").decode(errors="replace")[: limits.NAME_CHARS]

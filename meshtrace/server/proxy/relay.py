@@ -1,394 +1,249 @@
-"""Passes HTTP between a client and the upstream. A reply's bytes go on as they came."""
+"""The clients' connections. Each one's requests are read and answered one at a time."""
 
 from __future__ import annotations
 
 import asyncio
-import json
-import os
-import ssl
-from collections import deque
-from collections.abc import Awaitable, Callable
+import contextlib
+import socket
+import struct
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Any, Protocol, cast
+from typing import cast
 
-import httptools
+from meshtrace.server.proxy.exchange import (
+    READ_BYTES,
+    START_OF_ANY_REPLY,
+    OwnReply,
+    OwnRoute,
+    RelayedRequest,
+    Upstream,
+    error_reply,
+)
+from meshtrace.server.proxy.observer import CallObserver
+from meshtrace.server.proxy.request_reader import LONGEST_HEAD_BYTES, BadRequestError, Head, RequestReader
 
-_LONGEST_HEAD_BYTES = 128 * 2**10
 _IDLE_S = 120  # For a connection with no request on it, or with half of one's head.
-_CONNECT_S = 10
-
-
-@dataclass
-class Head:
-    method: str
-    target: bytes
-    version: str
-    fields: list[tuple[bytes, bytes]]
-    named: dict[str, str] = field(init=False)  # By their names in lower case.
-
-    def __post_init__(self) -> None:
-        self.named = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in self.fields}
-
-    def encode(self, host: bytes | None = None) -> bytes:
-        lines = [b"%s %s HTTP/%s" % (self.method.encode(), self.target, self.version.encode())]
-        lines += [
-            b"%s: %s" % (name, host if host and name.lower() == b"host" else text)
-            for name, text in self.fields
-        ]
-        return b"\r\n".join((*lines, b"", b""))
-
-
-class Observer(Protocol):
-    """None of these may raise."""
-
-    def request_data(self, data: bytes) -> None: ...
-    def request_ended(self) -> None: ...
-    def responded(self, status: int, headers: dict[bytes, bytes]) -> None: ...
-    def response_data(self, data: bytes) -> None: ...
-    def reading(self, resumed: bool) -> None: ...
-    def ended(self, error: BaseException | None, *, whole: bool) -> None: ...
-
-
-@dataclass
-class Upstream:
-    host: str
-    port: int
-    tls: ssl.SSLContext | None = None
-    host_header: bytes | None = None  # In place of the client's.
-
-
-OwnReply = tuple[int, str, bytes]
+_LINGER_S = 2
+_ACCEPT_RETRY_S = 0.05
+_SIGNAL_WAIT_S = 15  # The sidecar's manifest delays the proxy's SIGTERM by 5 s.
+_SHORTEST_IDLE_S = 1  # A newer connection is about to send its request.
 
 
 @dataclass
 class Relay:
     upstream: Upstream
-    observe: Callable[[Head], Observer | None]
-    own_route: Callable[[Head], Callable[[bytes], Awaitable[OwnReply]] | None]
+    observe: Callable[[Head], CallObserver | None]
+    own_route: Callable[[Head], OwnRoute | None]
+    most_clients: int = 2**16
     clients: set[Client] = field(default_factory=set)
     draining: bool = False
+    read_buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(READ_BYTES)))
+
+    async def accept(self, listener: socket.socket) -> None:
+        """Not the loop's own server, which resets new clients when it has no descriptor. These wait."""
+        loop = asyncio.get_running_loop()
+        opening: set[asyncio.Task[object]] = set()
+        listener.setblocking(False)
+        while True:
+            with contextlib.suppress(OSError):
+                if len(self.clients) + len(opening) < self.most_clients:
+                    try:
+                        connection, _ = listener.accept()  # A burst is taken in one turn of the loop.
+                    except BlockingIOError:
+                        connection, _ = await loop.sock_accept(listener)
+                    opening.add(task := loop.create_task(self._open(connection)))
+                    task.add_done_callback(opening.discard)
+                    continue
+                self._close_idle_clients(_SHORTEST_IDLE_S)
+            await asyncio.sleep(_ACCEPT_RETRY_S)
+
+    async def _open(self, connection: socket.socket) -> None:
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: Client(self), connection)
+        except OSError:  # The client has reset it already.
+            connection.close()
 
     def drain(self) -> None:
         self.draining = True
+        self._close_idle_clients(0)
+
+    async def wait_until_drained(self) -> None:
+        """Gives up if no signal comes: Kubernetes also stops an engine alone, to restart it."""
+        deadline = time.monotonic() + _SIGNAL_WAIT_S
+        while self.upstream.connections if self.draining else time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+
+    def _close_idle_clients(self, idle_s: float) -> None:
         for client in tuple(self.clients):
-            client.close_if_idle()
+            if client.idle_since is not None and time.monotonic() - client.idle_since >= idle_s:
+                client.transport.close()
 
 
-class Client(asyncio.Protocol):
-    """One client's connection. Its requests go upstream one at a time, each on a connection of its own."""
-
+class Client(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
     def __init__(self, relay: Relay) -> None:
-        self.relay = relay
         self.can_write = True
-        self._parser: Any = httptools.HttpRequestParser(self)
-        self._exchanges: deque[_Exchange] = deque()
-        self._incoming: _Exchange | None = None  # The one whose request is being read.
-        self._tunnel: _Exchange | None = None
-        self._upgrade: Head | None = None
-        self._target = b""
-        self._fields: list[tuple[bytes, bytes]] = []
-        self._head_bytes = 0
-        self._idle: asyncio.TimerHandle | None = None
+        self.idle_since: float | None = None
+        self._relay = relay
+        self._reader = RequestReader()
+        self._exchange: RelayedRequest | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._written_ahead_bytes = 0
+        self._sent_eof = self._is_closing = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.relay.clients.add(self)
+        self._relay.clients.add(self)
         self._wait_for_a_request()
 
-    def data_received(self, data: bytes) -> None:
-        if self._tunnel:
-            self._tunnel.send(data)
-            return
-        try:
-            self._parser.feed_data(data)
-            self._head_bytes += 0 if self._incoming or self._exchanges else len(data)
-            if self._head_bytes > _LONGEST_HEAD_BYTES:
-                self._refuse(431, "the request's head is too long")
-        except httptools.HttpParserUpgrade as upgrade:
-            self._switch(data[upgrade.args[0] :])
-        except httptools.HttpParserError as error:
-            self._refuse(400, f"the request is not valid HTTP/1.1: {error}")
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._relay.read_buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if not self._is_closing:
+            self._reader.unread += self._relay.read_buffer[:nbytes]
+            self.advance()
+
+    def eof_received(self) -> bool:
+        self._sent_eof = True
+        self.advance()
+        return not self._is_closing
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.relay.clients.discard(self)
-        if self._idle:
-            self._idle.cancel()
-        while self._exchanges:
-            self._exchanges.pop().cancel()
-        self._parser = self._incoming = self._tunnel = None  # They refer back to this.
+        self._relay.clients.discard(self)
+        self._is_closing = True
+        if self._timer:
+            self._timer.cancel()
+        if self._exchange:
+            self._exchange.cancel()
+        self._exchange = None
 
     def pause_writing(self) -> None:
         self._set_writable(False)
 
     def resume_writing(self) -> None:
         self._set_writable(True)
+        asyncio.get_running_loop().call_soon(self.advance)
 
-    def close_if_idle(self) -> None:
-        if not self._exchanges:
-            self.transport.close()
+    # For its exchange
 
-    def pace_reading(self) -> None:
-        is_full = len(self._exchanges) > 1 or any(one.is_full for one in self._exchanges)
+    def write(self, data: bytes) -> None:
+        sent_bytes = min(self._written_ahead_bytes, len(data))
+        self._written_ahead_bytes -= sent_bytes
         if not self.transport.is_closing():
-            self.transport.pause_reading() if is_full else self.transport.resume_reading()
+            self.transport.write(data[sent_bytes:])
 
-    def reply(self, status: int, content_type: str, body: bytes, keep_alive: bool) -> None:
-        head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: {content_type}\r\n"
-        head += (
+    def write_a_byte_ahead(self) -> None:
+        """Only between replies. `write` leaves it out when the next reply comes."""
+        byte = START_OF_ANY_REPLY[self._written_ahead_bytes :][:1]
+        self._written_ahead_bytes += 1
+        if not self.transport.is_closing():
+            self.transport.write(byte)
+
+    def reply(self, answer: OwnReply, *, keep_alive: bool, with_body: bool) -> None:
+        status, content_type, body = answer
+        head = (
+            f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: {content_type}\r\n"
             f"Content-Length: {len(body)}\r\nConnection: {'keep-alive' if keep_alive else 'close'}\r\n\r\n"
         )
-        if not self.transport.is_closing():
-            self.transport.write(head.encode() + body)
+        self.write(head.encode() + body * with_body)
 
-    def finished(self, keep_alive: bool) -> None:
-        """The oldest exchange has."""
-        self._exchanges.popleft()
-        if not keep_alive or self.relay.draining:
-            self.transport.close()
-            return
-        self.pace_reading()
-        if self._exchanges:
-            self._exchanges[0].start()
+    def reset(self) -> None:
+        with contextlib.suppress(OSError, AttributeError):  # It is closed already.
+            no_linger = struct.pack("ii", 1, 0)
+            self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+        self.transport.abort()
+
+    def advance(self) -> None:
+        """Does all that can be done with the bytes that have arrived."""
+        try:
+            while not (self._is_closing or self.transport.is_closing()) and self._step():
+                pass
+        except BadRequestError as error:
+            self._refuse(error)
+        if not (self._sent_eof or self.transport.is_closing()):
+            is_full = len(self._reader.unread) >= LONGEST_HEAD_BYTES or (
+                self._exchange and self._exchange.is_full
+            )
+            self.transport.pause_reading() if is_full else self.transport.resume_reading()
+
+    def _step(self) -> bool:
+        """Gives whether another step may be possible."""
+        reader, exchange = self._reader, self._exchange
+        if exchange is None:
+            return self.can_write and self._begin()
+        if exchange.is_over:
+            return self._finish(exchange)
+        if reader.in_body:
+            exchange.send(*reader.read_body())
+            if not reader.in_body:
+                exchange.end_request()
+        if exchange.is_tunnel and not reader.in_body:
+            exchange.send(reader.read_rest())
+        if self._sent_eof and (reader.in_body or not reader.has_another_request):
+            exchange.send_eof()
+        return exchange.is_over
+
+    def _begin(self) -> bool:
+        relay = self._relay
+        if (head := self._reader.read_head()) is None:
+            if self._sent_eof:
+                self._close()
+            return False
+        if self._timer:
+            self._timer.cancel()
+        own, self.idle_since = relay.own_route(head), None
+        self._exchange = RelayedRequest(self, head, relay.upstream, own, None if own else relay.observe(head))
+        if not self._reader.in_body:
+            self._exchange.end_request()
+        return True
+
+    def _finish(self, exchange: RelayedRequest) -> bool:
+        if not exchange.keep_alive or self._relay.draining:
+            self._close()
+            return False
+        self._wait_for_a_request()
+        self._reader.read_body()  # What is left of a request that was answered early.
+        if not self._reader.in_body:
+            self._exchange = None
+        elif self._sent_eof:
+            self._close()
+        return self._exchange is None
+
+    def _refuse(self, error: BadRequestError) -> None:
+        if self._exchange:
+            self._exchange.refuse(error)
         else:
-            self._wait_for_a_request()
+            self.reply(error_reply(error.status, str(error)), keep_alive=False, with_body=True)
+            if error.head and (observer := self._relay.observe(error.head)):
+                observer.ended(error, whole=False)
+        self._close()
 
-    # The parser's calls
-
-    def on_message_begin(self) -> None:
-        self._target, self._fields = b"", []
-
-    def on_url(self, part: bytes) -> None:
-        self._target += part
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name, value))
-
-    def on_headers_complete(self) -> None:
-        parser, fields, self._fields = self._parser, self._fields, []
-        head = Head(parser.get_method().decode(), self._target, parser.get_http_version(), fields)
-        if parser.should_upgrade():
-            self._upgrade = head
-        else:
-            self._incoming = self._begin(head, parser.should_keep_alive())
-
-    def on_body(self, data: bytes) -> None:
-        if self._incoming:
-            self._incoming.add_body(data)
-
-    def on_message_complete(self) -> None:
-        if self._incoming:
-            self._incoming.end_body(trailers=self._fields)
-        self._incoming = None
-
-    def _begin(self, head: Head, keep_alive: bool, *, tunnel: bool = False) -> _Exchange:
-        self._head_bytes = 0
-        if self._idle:
-            self._idle.cancel()
-        self._exchanges.append(exchange := _Exchange(self, head, keep_alive, tunnel))
-        if len(self._exchanges) == 1:
-            exchange.start()
-        else:
-            self.pace_reading()
-        return exchange
-
-    def _switch(self, rest: bytes) -> None:
-        head, self._upgrade = self._upgrade, None
-        assert head
-        if (
-            head.named.get("upgrade") == "h2c"
-        ):  # Java's client offers it on every call, and no engine takes it.
-            dropped = (b"upgrade", b"connection", b"http2-settings")
-            head.fields = [one for one in head.fields if one[0].lower() not in dropped]
-            self._parser = httptools.HttpRequestParser(self)
-            self.data_received(head.encode() + rest)
-        else:
-            self._tunnel = self._begin(head, False, tunnel=True)
-            self._tunnel.send(rest)
-
-    def _refuse(self, status: int, reason: str) -> None:
-        if not any(one.has_answered for one in self._exchanges):
-            self.reply(status, *_error(reason), keep_alive=False)
+    def _close(self) -> None:
+        """Closing a socket that has unread bytes resets it, and the client could lose the reply."""
+        self._is_closing, self._reader, self._exchange = True, RequestReader(), None
+        self.idle_since = time.monotonic()
+        with contextlib.suppress(OSError):
+            if not self._sent_eof:
+                self.transport.write_eof()
+                self._close_after(_LINGER_S)
+                return
         self.transport.close()
 
     def _set_writable(self, can_write: bool) -> None:
         self.can_write = can_write
-        if self._exchanges:
-            self._exchanges[0].pace_reading()
+        if self._exchange:
+            self._exchange.pace_reading()
 
     def _wait_for_a_request(self) -> None:
-        self._idle = asyncio.get_running_loop().call_later(_IDLE_S, self.transport.close)
+        self.idle_since = time.monotonic()
+        self._close_after(_IDLE_S)
 
-
-class _Exchange(asyncio.Protocol):
-    """One request and its reply, and the protocol of the upstream connection that carries them."""
-
-    def __init__(self, client: Client, head: Head, keep_alive: bool, tunnel: bool) -> None:
-        relay = client.relay
-        self.has_answered = False
-        self._client, self._head, self._keep_alive = client, head, keep_alive
-        self._own = None if tunnel else relay.own_route(head)
-        self._observer = None if tunnel or self._own else relay.observe(head)
-        self._is_chunked = "chunked" in head.named.get("transfer-encoding", "").lower() and not self._own
-        self._unsent = bytearray(b"" if self._own else head.encode(relay.upstream.host_header))
-        self._parser: Any = None if tunnel else httptools.HttpResponseParser(self)
-        self._upstream: asyncio.Transport | None = None
-        self._task: asyncio.Task[None] | None = None
-        self._headers: dict[bytes, bytes] = {}
-        self._is_sent = asyncio.Event()
-        self._is_whole = self._is_over = self._upstream_is_full = self._ends_at_close = False
-
-    @property
-    def is_full(self) -> bool:
-        return self._upstream_is_full or len(self._unsent) > _LONGEST_HEAD_BYTES
-
-    def start(self) -> None:
-        self._task = asyncio.get_running_loop().create_task(self._answer() if self._own else self._connect())
-
-    def cancel(self) -> None:
-        """The client has left. Closing the connection is what makes an engine stop."""
-        self._end(None, tell_the_client=False)
-
-    def send(self, data: bytes) -> None:
-        if self._is_over:  # It was answered early. The rest is read and dropped, so the client sees that.
-            return
-        if self._upstream is None:
-            self._unsent += data
-            if self._own and self.is_full:
-                self._client.transport.close()
-            elif self.is_full:
-                self._client.pace_reading()
-        elif not self._upstream.is_closing():
-            self._upstream.write(data)
-
-    def add_body(self, data: bytes) -> None:
-        self.send(b"%x\r\n%s\r\n" % (len(data), data) if self._is_chunked else data)
-        if self._observer:
-            self._observer.request_data(data)
-
-    def end_body(self, trailers: list[tuple[bytes, bytes]]) -> None:
-        if self._is_chunked:
-            self.send(b"0\r\n%s\r\n" % b"".join(b"%s: %s\r\n" % one for one in trailers))
-        self._is_sent.set()
-        if self._observer and self._task:
-            self._observer.request_ended()
-
-    def pace_reading(self) -> None:
-        if self._upstream is not None and not self._upstream.is_closing():
-            self._upstream.resume_reading() if self._client.can_write else self._upstream.pause_reading()
-            if self._observer:
-                self._observer.reading(self._client.can_write)
-
-    async def _answer(self) -> None:
-        assert self._own
-        await self._is_sent.wait()
-        self._client.reply(*await self._own(bytes(self._unsent)), self._keep_alive)
-        self._task, self._is_whole, self.has_answered = None, True, True
-        self._end(None)
-
-    async def _connect(self) -> None:
-        upstream, loop = self._client.relay.upstream, asyncio.get_running_loop()
-        if self._observer and self._is_sent.is_set():  # It was read whole while it waited for its turn.
-            self._observer.request_ended()
-        try:
-            opening = loop.create_connection(lambda: self, upstream.host, upstream.port, ssl=upstream.tls)
-            await asyncio.wait_for(opening, _CONNECT_S)
-        except (OSError, asyncio.TimeoutError) as error:
-            self._task = None
-            self._end(error)
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._upstream = cast(asyncio.Transport, transport)
-        if self._is_over:
-            self._upstream.abort()
-            return
-        unsent, self._unsent = self._unsent, bytearray()
-        self._upstream.write(unsent)
-        self._client.pace_reading()
-        if not self._client.can_write:
-            self.pace_reading()
-
-    def data_received(self, data: bytes) -> None:
-        if self._is_over or self._client.transport.is_closing():
-            return
-        was_answering, self.has_answered = self.has_answered, True
-        self._client.transport.write(data)
-        if self._parser is not None:
-            try:
-                self._parser.feed_data(data)
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-                self._parser = None  # It is passed on until one side closes.
-            if self._is_whole:
-                self._end(None)
-            elif (
-                self._parser is not None
-                and not was_answering
-                and self._parser.get_status_code() in range(100, 200)
-            ):
-                self.has_answered = False  # "100 Continue" is no answer yet.
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._is_whole |= self._ends_at_close and exc is None
-        self._keep_alive = False
-        self._end(None if self._is_whole else exc or ConnectionResetError("it closed the connection"))
-
-    def pause_writing(self) -> None:
-        self._upstream_is_full = True
-        self._client.pace_reading()
-
-    def resume_writing(self) -> None:
-        self._upstream_is_full = False
-        self._client.pace_reading()
-
-    # The parser's calls
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value
-
-    def on_headers_complete(self) -> None:
-        status, headers, self._headers = self._parser.get_status_code(), self._headers, {}
-        if status >= 200:
-            self._keep_alive &= self._parser.should_keep_alive()
-            self._is_whole = self._head.method == "HEAD"
-            self._ends_at_close = b"content-length" not in headers and b"transfer-encoding" not in headers
-            if self._observer:
-                self._observer.responded(status, headers)
-
-    def on_body(self, data: bytes) -> None:
-        if self._observer:
-            self._observer.response_data(data)
-
-    def on_message_complete(self) -> None:
-        self._is_whole |= self._parser.get_status_code() >= 200
-
-    def _end(self, error: BaseException | None, *, tell_the_client: bool = True) -> None:
-        if self._is_over:
-            return
-        self._is_over, self._parser = True, None
-        if self._upstream is not None:
-            self._upstream.abort()
-        elif self._task is not None:
-            self._task.cancel()
-        if self._observer:
-            self._observer.ended(error, whole=self._is_whole)
-        if tell_the_client and not self._client.transport.is_closing():
-            if error is not None and not self.has_answered:
-                upstream = self._client.relay.upstream
-                reason = f"no answer from {upstream.host}:{upstream.port}: {_reason(error)}"
-                self._keep_alive = self._keep_alive and self._head.method != "HEAD"
-                self._client.reply(502, *_error(reason), self._keep_alive)
-                self._is_whole = True
-            self._client.finished(self._keep_alive and self._is_whole)
-
-
-def _reason(error: BaseException) -> str:
-    number = None if isinstance(error, ssl.SSLError) else getattr(error, "errno", None)
-    return os.strerror(number) if number and number > 0 else str(error) or "it timed out"
-
-
-def _error(reason: str) -> tuple[str, bytes]:
-    """In the shape that the SDKs show to their users."""
-    said = {"error": {"type": "proxy_error", "message": f"meshtrace proxy: {reason}"}}
-    return "application/json", json.dumps(said).encode() + b"\n"
+    def _close_after(self, wait_s: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(wait_s, self.transport.close)

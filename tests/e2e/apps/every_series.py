@@ -2,36 +2,54 @@
 
 import contextlib
 import itertools
+import os
 import threading
 import time
 from dataclasses import replace
 
 import meshtrace
 from meshtrace import faults
+from meshtrace.analyser import explainer
+from meshtrace.analyser.metrics import Metrics
 from meshtrace.diagnosis.causes import CAUSES
 from meshtrace.diagnosis.warnings import WARNINGS
 from meshtrace.hardware.host.system import HostSource
-from meshtrace.runtime import worker
+from meshtrace.records.prompts import PromptCache
+from meshtrace.records.verdict import Action, Delay
 from tests.support.canned_engine import Answer, CannedEngine, recorded
 from tests.support.nvml_stand_in import Driver
 from tests.support.real_engines import free_port, http
 
-Driver().add("H100", used=4e10, hbm_bytes_per_s=2e12, rx_bytes_per_s=1e9)
-causes, assess, read = itertools.cycle(CAUSES), worker.conclude, HostSource.read
+NVLINK = {
+    "nvlinks": 18,
+    "nvlink_mb_per_s": 26562,
+    "nvlink_rx_bytes_per_s": 8e10,
+    "nvlink_tx_bytes_per_s": 2e9,
+}
+Driver().add("H100", used=4e10, hbm_bytes_per_s=2e12, rx_bytes_per_s=1e9, **NVLINK)
+causes, assess, read = itertools.cycle(CAUSES), explainer.conclude, HostSource.read
 
 
 def assess_as_told(*arguments):
     found = assess(*arguments)
-    return replace(
-        found,
-        diagnosis=replace(found.diagnosis, cause=next(causes), subject="rates", warnings=tuple(WARNINGS)),
+    told = {"subject": "rates", "warnings": tuple(WARNINGS), "delays": (Delay("batch", ENGINE, 0.1),)}
+    told["actions"] = (Action("limit_agent:batch", "Limit batch", kind="code"),)
+    return replace(found, diagnosis=replace(found.diagnosis, cause=next(causes), **told))
+
+
+def count_with_its_use(metrics, worker, call, *arguments, **more):
+    count_call(metrics, worker, call, *arguments, **more)
+    metrics.count_use(
+        worker, "answer", replace(call, endpoint=ENGINE, engine_s=0.1, cache=PromptCache(5, 9, 3, "moved"))
     )
 
 
-worker.conclude = assess_as_told
+ENGINE, count_call = "http://127.0.0.1:8000", Metrics.count_call
+explainer.conclude, Metrics.count_call = assess_as_told, count_with_its_use
 # This host may have no network card, or one that states no speed.
 NETWORK = {"network_rx_bytes": 0, "network_tx_bytes": 0, "network_link_bytes_per_s": 1.25e9}
 HostSource.read = lambda source: read(source) | NETWORK
+os.environ["MESHTRACE_ANALYSIS"] = "thread"  # Where the stand-ins above are.
 meshtrace.init(bundle="v7", console=False, objectives="chat: duration=1")
 
 
@@ -54,6 +72,7 @@ for turn in itertools.count():
                 time.sleep(0.02)
                 call.token()
         faults.drop("span_limit")
+        faults.drop("verdict")
         if turn % 5 == 1:
             meshtrace.reject("schema")
         if turn % 5 == 2:

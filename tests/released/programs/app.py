@@ -1,9 +1,13 @@
-"""An app, set up by its environment, that gives each metric and attribute a value. It prints a scrape."""
+"""An app, set up by its environment, that gives each metric and attribute a value. It prints a scrape.
+
+With the argument `gpu`, its process has a stand-in GPU.
+"""
 
 import asyncio
 import contextlib
 import json
 import os
+import sys
 import threading
 import time
 
@@ -90,14 +94,21 @@ def scrape():
     return http(f"http://{address}/metrics").decode()
 
 
-Driver().add("H100", used=4e10, hbm_bytes_per_s=2e12, rx_bytes_per_s=1e9)
+def drops_after_a_call(engine):
+    http(f"{engine.url}/api/chat", {"model": "unmonitored", "messages": MESSAGES})
+    meshtrace.flush(30)
+    return Page(scrape()).matching("meshtrace_dropped_total")
+
+
+if has_gpu := "gpu" in sys.argv:
+    Driver().add("H100", used=4e10, hbm_bytes_per_s=2e12, rx_bytes_per_s=1e9)
+awaited = ("bandwidth_bytes_per_second", "hbm") if has_gpu else ("memory_used_bytes", "dram")
 with CannedEngine() as no_monitor:  # Readings that do not come are counted as dropped.
     os.environ["MESHTRACE_MONITOR_URL"] = f"{no_monitor.url}={no_monitor.url}"
     meshtrace.init(sample_interval=0.02)
     with meshtrace.request("first"):  # A GPU's bandwidth takes two samples.
-        until(lambda: Page(scrape()).matching("meshtrace_bandwidth_bytes_per_second", domain="hbm"))
-        http(f"{no_monitor.url}/api/chat", {"model": "unmonitored", "messages": MESSAGES})
-    until(lambda: Page(scrape()).matching("meshtrace_dropped_total"))
+        until(lambda: Page(scrape()).matching(f"meshtrace_{awaited[0]}", domain=awaited[1]))
+    until(lambda: drops_after_a_call(no_monitor), 30)
 
 diagnosis = every_marker()
 for model, (route, body) in CALLS.items():

@@ -1,0 +1,1 @@
+"""Compares each prompt with the earlier ones."""
