@@ -27,7 +27,7 @@ _OBJECTIVE_FORMS = (
     '"chat: duration=10s, first_useful=500ms; *: duration=5m", with each agent once and times above zero'
 )
 
-Origin = tuple[str, str, int]
+UrlOrigin = tuple[str, str, int]
 Signal = Literal["traces", "metrics"]
 
 
@@ -56,7 +56,7 @@ class MonitorAddress:
 class EngineKeys:
     """Each key goes only to the scheme, host and port that it was given for."""
 
-    by_origin: Mapping[Origin, str] = field(default_factory=dict, repr=False)
+    by_origin: Mapping[UrlOrigin, str] = field(default_factory=dict, repr=False)
 
     def for_url(self, url: str) -> str | None:
         return self.by_origin.get(origin(url))
@@ -78,7 +78,7 @@ class Settings:
     monitors: tuple[MonitorAddress, ...] = ()
     monitor_token: str | None = field(default=None, repr=False)
     engine_keys: EngineKeys = field(default_factory=EngineKeys)
-    engine_urls: tuple[tuple[Origin, str], ...] = ()  # What the app calls, and an engine behind it.
+    engine_urls: tuple[tuple[UrlOrigin, str], ...] = ()  # What the app calls, and an engine behind it.
     propagate: tuple[str, ...] = ()  # Patterns for the hosts and ports that are sent `traceparent`.
     traces: OtlpTarget | None = None
     metrics: OtlpTarget | None = None
@@ -177,7 +177,7 @@ def engine_keys(env: Mapping[str, str]) -> EngineKeys:
     return EngineKeys(keys)
 
 
-def origin(url: str) -> Origin:
+def origin(url: str) -> UrlOrigin:
     parts = urlsplit(url)
     host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname or ""
     return parts.scheme, host, parts.port or (443 if parts.scheme == "https" else 80)
@@ -198,7 +198,7 @@ def _entries(setting: str, env: Mapping[str, str]) -> list[str]:
     return env.get(setting, "").replace(",", " ").split()
 
 
-def _engine_url(entry: str) -> tuple[Origin, str]:
+def _engine_url(entry: str) -> tuple[UrlOrigin, str]:
     setting = "MESHTRACE_ENGINE_URL"
     called, _, behind = entry.partition("=")
     if not behind:

@@ -9,6 +9,7 @@ from meshtrace import limits
 _FIGURE = re.compile(r"\s*((?:\d[\d,_]*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*(.*?)\s*", re.IGNORECASE)
 _PREFIXES = "kmgt"
 NS_PER_S = 1_000_000_000
+CHARS_PER_TOKEN, TOKENS_PER_WORD = 4, 1.3  # In English. Code has more tokens.
 _TIME_SPELLINGS = {  # By the unit's length in seconds.
     1e-9: ("ns", "nanos", "nanoseconds"),
     1e-6: ("us", "µs", "micros", "microseconds"),

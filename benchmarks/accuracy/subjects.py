@@ -27,7 +27,7 @@ class Served:
         # A short answer takes about half a second, and a long prompt about three times that.
         self.short_tokens, self.long_lines = (10, 40) if name == "vllm" else (24, 24)
         self.prefill_s = 0.35 if name == "vllm" else 0.04  # By then a short prompt's call is decoding.
-        self.crowd = 7 if name == "vllm" else 3
+        self.crowd = 23 if name == "vllm" else 3
         self._streams = itertools.cycle((True, False))
         # llama-server hangs up after a stream, unannounced.
         url = Proxies.current.url_before(server) if Proxies.current else server.url

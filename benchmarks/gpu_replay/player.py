@@ -45,9 +45,6 @@ class _RecordedHost:
     def engine_at(self, *_):
         return self.engine
 
-    def known_slots(self, *_):
-        return self._facts.slots
-
     def known_facts(self, *_):
         return self._facts
 

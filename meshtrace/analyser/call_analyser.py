@@ -71,7 +71,7 @@ class CallAnalyser:
 
     def _add_engine_time(self, call: LedgerCall, facts: CallFacts) -> None:
         ledger, reply, analysed = call.ledger, facts.reply, call.analysed
-        slots = self._discovery.known_slots(call.endpoint, facts.call.model)
+        slots = self._discovery.known_facts(call.endpoint, facts.call.model).slots
         if slots is None and named(facts.call.engine).serves_in_turn:
             slots = 1
         ledger.slots = slots
@@ -110,7 +110,7 @@ class CallAnalyser:
             )
             around.loads, around.process = discovery.loads_around(*place), discovery.samples(*place)
             around.facts = discovery.known_facts(call.endpoint, model)
-            around.slots = around.facts.slots
+            around.engine_started_ns = discovery.engine_started_ns(*place)
             around.baseline = partial(self._baselines.latest, call.endpoint, model)
             around.loop_blocks = merged(call.loop_blocks)
         return around

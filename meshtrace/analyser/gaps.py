@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from meshtrace.calls.facts import CallFacts
 from meshtrace.records.events import SpanRecord
-from meshtrace.records.timeline import Phase, SpanKind
+from meshtrace.records.timeline import FAILED_OUTCOMES, Phase, SpanKind
 from meshtrace.units import NS_PER_S
 
 _START = attrgetter("start_ns")
@@ -114,4 +114,4 @@ class Gaps:
 
 
 def _failed(call: SpanRecord) -> bool:
-    return call.outcome in ("error", "timeout")
+    return call.outcome in FAILED_OUTCOMES

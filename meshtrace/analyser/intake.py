@@ -13,6 +13,8 @@ import sys
 from time import monotonic, monotonic_ns, sleep
 from typing import Any
 
+import psutil
+
 from meshtrace import faults
 from meshtrace.analyser.explainer import Explainer, Gone, WholeRequest
 from meshtrace.analyser.ledger import LedgerCall, Ledgers
@@ -114,7 +116,7 @@ class Intake:
         self._selector.modify(worker.connection, reads | selectors.EVENT_WRITE * bool(worker.unsent), worker)
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, psutil.Error):
             while self._listener:
                 connection, _ = self._listener.accept()
                 pid, uid = _peer_of(connection)
@@ -123,9 +125,8 @@ class Intake:
                     continue
                 connection.close()
                 # A master whose workers run as another user. Their analyser needs the port.
-                if self._explainer and _parent_of(pid) in {
-                    one.pid for one in self._workers if not one.received_number
-                }:
+                idle_pids = {one.pid for one in self._workers if not one.received_number}
+                if self._explainer and psutil.Process(pid).ppid() in idle_pids:
                     self._explainer.outputs.metrics.give_up_the_port()
 
     def _stop_listening(self) -> None:
@@ -249,8 +250,3 @@ def _peer_of(connection: socket.socket) -> tuple[int, int]:
         return 0, os.geteuid()
     pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return pid, uid
-
-
-def _parent_of(pid: int) -> int:
-    with open(f"/proc/{pid}/stat", "rb") as stat:
-        return int(stat.read().rpartition(b")")[2].split()[1])

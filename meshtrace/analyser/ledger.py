@@ -12,13 +12,13 @@ from meshtrace import engines, faults, limits
 from meshtrace.calls.exchange import AnalysedCall, Exchange
 from meshtrace.calls.facts import CallFacts, read_facts
 from meshtrace.calls.response import Response
-from meshtrace.calls.sharing import BYTES_PER_TOKEN, Peer
+from meshtrace.calls.sharing import Peer
 from meshtrace.discovery.load_reader import Activity
 from meshtrace.protocols.request_body import DigestCache, RequestBody, fingerprint, read_request_body
 from meshtrace.protocols.routes import ROUTES
 from meshtrace.records.events import CallEnding, CallUpdate, Waiting, WireEnding
 from meshtrace.records.timeline import EMBEDDINGS, PULL, Interval
-from meshtrace.units import NS_PER_S, encodable
+from meshtrace.units import CHARS_PER_TOKEN, NS_PER_S, encodable
 
 _REMEMBERED_TIMES = 8192
 _REMEMBERED_PEERS = 512
@@ -68,7 +68,7 @@ class LedgerCall:
 
     def as_peer(self, now_ns: int, *, slot_freed_ns: int = 0) -> Peer:
         """`slot_freed_ns` is for one that is in flight, and had to queue."""
-        end_ns, tokens = self.end_ns or now_ns, self.body_bytes // BYTES_PER_TOKEN
+        end_ns, tokens = self.end_ns or now_ns, self.body_bytes // CHARS_PER_TOKEN
         peer = Peer(self.began_ns, end_ns, tokens, None, None, None, self.agent, self.session, self.served_ns)
         if self.analysed:
             call, layout = self.analysed.call, self.analysed.layout

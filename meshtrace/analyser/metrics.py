@@ -20,7 +20,7 @@ from meshtrace.export.totals import Totals
 from meshtrace.records.activity import OpenRequest, Silence
 from meshtrace.records.events import Ask, OpenRecord, SpanPlace, Status
 from meshtrace.records.hardware import HardwareState
-from meshtrace.records.replies import Points, Reply
+from meshtrace.records.replies import AnalyserReply, Points
 from meshtrace.records.timeline import ModelCall, Outcome
 from meshtrace.records.verdict import FinishedRequest
 from meshtrace.settings import Settings
@@ -42,7 +42,7 @@ class Metrics:
         resource: Any,
         hardware: Callable[[], HardwareState],
         live: Live,
-        reply: Callable[[Worker, Reply], None],
+        reply: Callable[[Worker, AnalyserReply], None],
     ) -> None:
         self.workers: list[Worker] = []  # The oldest first.
         self.sinks: list[Sink] = []

@@ -16,7 +16,7 @@ from meshtrace.export import console
 from meshtrace.export.attributes import describe
 from meshtrace.export.journal import Journal
 from meshtrace.export.live import Live
-from meshtrace.export.sink import Sink, Wait
+from meshtrace.export.sink import FlushWait, Sink
 from meshtrace.records import replies
 from meshtrace.records.events import Flush, RequestEnded
 from meshtrace.records.hardware import HardwareState
@@ -30,7 +30,7 @@ class _PendingFlush(NamedTuple):
     worker: Worker
     asked: Flush
     deadline: float
-    waits: list[Wait]
+    waits: list[FlushWait]
 
 
 class Outputs:
@@ -53,7 +53,7 @@ class Outputs:
         self.metrics = Metrics(settings, service, resource, hardware, self._live, self.reply)
         self._sinks: list[Sink] = [*filter(None, (self._journal, self._traces)), *self.metrics.sinks]
         self._for_the_journal: list[FinishedRequest] = []
-        self._replies: dict[Worker, list[replies.Reply]] = defaultdict(list)
+        self._replies: dict[Worker, list[replies.AnalyserReply]] = defaultdict(list)
         self._told: Counter[str] = Counter()
         self._flushes: list[_PendingFlush] = []
 
@@ -85,7 +85,7 @@ class Outputs:
             heirs = (one for one in (worker, *self.metrics.workers) if not one.has_gone)
             self.reply(next(heirs, worker), replies.ConsoleText(text))  # All have the same stderr.
         if worker.wants.reports:
-            self.reply(worker, replies.Report(report))
+            self.reply(worker, replies.RequestReport(report))
         if ended.trace.sampled and worker.wants.spans:
             self.reply(worker, replies.Spans(ended.trace, list(describe(report, self._bundle))))
         elif self._traces:
@@ -96,7 +96,7 @@ class Outputs:
         if ended.wants_diagnosis:
             self.reply(worker, replies.Verdict(ended.number, pickle.dumps(None)))
 
-    def reply(self, worker: Worker, reply: replies.Reply) -> None:
+    def reply(self, worker: Worker, reply: replies.AnalyserReply) -> None:
         self._replies[worker].append(reply)
 
     def deliver(self) -> None:

@@ -11,7 +11,7 @@ from meshtrace.export.names import Point
 from meshtrace.export.totals import Totals
 from meshtrace.records.events import LocalCallEnded, Status, Wants
 from meshtrace.records.framing import frame
-from meshtrace.records.replies import Reply
+from meshtrace.records.replies import AnalyserReply
 
 Calls = dict[int, LedgerCall | LocalCallEnded]
 
@@ -37,7 +37,7 @@ class Worker:
         self._on_unsent = on_unsent
         self._sending = threading.Lock()
 
-    def send(self, *replies: Reply) -> None:
+    def send(self, *replies: AnalyserReply) -> None:
         """It never blocks. The intake sends what the socket has no room for."""
         with self._sending:
             if replies and not self.has_gone:

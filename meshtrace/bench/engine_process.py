@@ -30,7 +30,7 @@ class StartError(Exception):
     pass
 
 
-def without_credentials(text: str, launch: Launch) -> str:
+def redacted(text: str, launch: Launch) -> str:
     """For the command itself, and for the output of an engine, which may repeat its arguments."""
     named, flag = list(launch.variables.items()), ""
     for word in launch.command:
@@ -69,7 +69,7 @@ def started(launch: Launch) -> Iterator[str]:
             raise StartError(f"{launch.command[0]} cannot be run: {error.strerror}") from error
         try:
             if problem := _wait_until_ready(process, url := f"http://127.0.0.1:{port}"):
-                raise StartError(problem + without_credentials(_last_lines(log), launch))
+                raise StartError(problem + redacted(_last_lines(log), launch))
             yield url
         finally:
             _stop(process)

@@ -76,6 +76,11 @@ def warnings(traffic: Traffic, runs: Iterable[Json]) -> Iterator[str]:
             f"Only the beginning of {cut} of the requests is replayed, so their latencies are too low. "
             "To replay them whole, raise --duration."
         )
+    if guessed := sum(one.is_guessed for one in traffic.calls):
+        yield f"{guessed:,} of the recorded calls had failed, so their lengths are estimates."
+    endpoints = Counter(model for model, _ in {(one.model, one.endpoint) for one in traffic.calls})
+    if (most := max(endpoints.values())) > 1:
+        yield f"The recorded calls went to {most} endpoints, and this one engine gets all of them."
     wanted = recorded(traffic)["output_tokens"]
     for run in runs:
         if not run["failed"] and run["output_tokens"] < _FEWEST_TOKENS_SHARE * wanted:

@@ -53,13 +53,15 @@ class Player:
 
     def play(self, journal: Path, load: float, seed: int | None, advance: Callable[[], None]) -> Played:
         """Without a seed the text is new, since an engine may still hold the prompts of an earlier run."""
-        played, draw = Played(load), random.Random(secrets.randbits(64) if seed is None else seed)
+        sent = len(self._copies(load)) / len(self.traffic.conversations)  # Conversations come whole.
+        played = Played(float(f"{sent:.3g}"))
+        draw = random.Random(secrets.randbits(64) if seed is None else seed)
         finished: list[FinishedRequest] = []
         lifecycle.init(SERVICE, journal=journal, console=False)
         try:
             lifecycle.subscribe(finished.append)
             with contextlib.closing(Loop()) as loop:
-                loop.run(self._all(played, loop.run(self._warm_up(draw)), advance))
+                loop.run(self._all(played, load, loop.run(self._warm_up(draw)), advance))
             lifecycle.flush(120)
         finally:
             lifecycle.shutdown()
@@ -83,7 +85,9 @@ class Player:
                 copies.append((number, recorded[at], start_s))
         return copies
 
-    async def _all(self, played: Played, originals: Prompts, advance: Callable[[], None]) -> None:
+    async def _all(
+        self, played: Played, load: float, originals: Prompts, advance: Callable[[], None]
+    ) -> None:
         async def converse(index: int, copy: int, requests: Sequence[Request], start_s: float) -> float:
             prompts = originals.copy({call for one in requests for call in one.calls}) if copy else originals
             await asyncio.sleep(start_s)
@@ -103,7 +107,7 @@ class Player:
 
         began_s = time.monotonic()
         last_s = began_s + self.longest_s
-        copies = enumerate(self._copies(played.load))
+        copies = enumerate(self._copies(load))
         active_s = await asyncio.gather(*(converse(index, *copy) for index, copy in copies))
         played.conversations = sum(active_s) / (time.monotonic() - began_s)
 

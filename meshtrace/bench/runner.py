@@ -17,12 +17,12 @@ from meshtrace.bench.tasks import Task, filler
 from meshtrace.errors import InputError
 from meshtrace.probe import lifecycle
 from meshtrace.probe.outcomes import outcome_of
+from meshtrace.records.timeline import FAILED_OUTCOMES
 from meshtrace.records.verdict import Assessment, FinishedRequest
-from meshtrace.units import NS_PER_S
+from meshtrace.units import CHARS_PER_TOKEN, NS_PER_S
 
 _PROBE_WORDS = 120
 _MOST_PROBED_TASKS = 8
-_CHARS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Runner:
         self._seed, self._timeout_s, self._prefix_cache = seed, timeout_s, prefix_cache
         self._loop = Loop()
         self._tokens_per_word = 1.1
-        self._bare_tokens = {task: len(task.prompt) / _CHARS_PER_TOKEN for task in tasks}
+        self._bare_tokens = {task: len(task.prompt) / CHARS_PER_TOKEN for task in tasks}
 
     def close(self) -> None:
         self._loop.close()
@@ -74,7 +74,7 @@ class Runner:
         name, task = "cold load" if unloaded else "first request", Task("first", "Say hello.")
         timing = self._loop.run(self._attempt(name, task, task.prompt, 4))
         self._collect([timing])
-        if timing.outcome in ("error", "timeout"):
+        if timing.outcome in FAILED_OUTCOMES:
             raise InputError(f"the first request failed, so nothing was measured: {timing.error}")
         return timing, unloaded
 

@@ -175,7 +175,11 @@ class Server(Target):
             if name(entry, "name") == self._model and (digest := name(entry, "digest")):
                 return f"sha256:{digest}"
         path = self._get("/props").get("model_path")
-        port = ports.find(addresses, self._parts.port or 80) if self.is_local and path else None
+        port = (
+            ports.find(addresses, self._parts.port or (443 if self._parts.scheme == "https" else 80))
+            if self.is_local and path
+            else None
+        )
         with contextlib.suppress(OSError):
             if port and isinstance(path, str):
                 with port.resolve(path).open("rb") as file:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -13,13 +14,13 @@ from meshtrace.errors import InputError
 from meshtrace.records.conditions import ModelRun
 from meshtrace.records.journal import Line, unix_time
 from meshtrace.records.objectives import Objective
-from meshtrace.records.timeline import Span
-from meshtrace.units import NS_PER_S
+from meshtrace.records.timeline import FAILED_OUTCOMES, Span
+from meshtrace.units import NS_PER_S, TOKENS_PER_WORD
 
 # A request that begins so soon after another of its agent has ended comes from the same loop.
 _SAME_LOOP_S = 0.05
 _LONG_REQUEST_S = 300  # One that is longer than this and than the period is cut short.
-_ORDINARY_TOKENS = 256  # For a call that failed before the engine counted any.
+_ORDINARY_TOKENS = 256  # For a prompt or an answer of which the journal says nothing.
 
 
 @dataclass(eq=False)
@@ -36,6 +37,7 @@ class Call:
     cached_tokens: int | None = None
     endpoint: str = ""
     is_native: bool = False  # It went to the engine's own API.
+    is_guessed: bool = False  # It failed, so its sizes are estimates.
 
 
 @dataclass(eq=False)
@@ -144,6 +146,7 @@ class TrafficReader:
             is_near = call.end_s >= starts_s[first] - duration_s
             if is_near and (earlier := self._by_number.get(number)) and earlier.end_s < call.end_s:
                 call.earlier = earlier
+        _guess_answers([call for request in requests for call in request.calls])
         longest_s = max(duration_s, _LONG_REQUEST_S)
         conversations = list(_conversations([one.cut_to(longest_s) for one in requests[first : ends[first]]]))
         return Traffic(conversations, self._has_prefixes, len(requests), *self._weights)
@@ -153,6 +156,11 @@ class TrafficReader:
         assert told
         reuse = told.reuse
         tokens = (reuse and reuse.sent_tokens) or told.input_tokens or told.estimated_input_tokens
+        is_guessed = span.outcome in FAILED_OUTCOMES and not told.output_tokens
+        if is_guessed and not tokens:
+            tokens = (told.failure and told.failure.prompt_tokens) or round(
+                TOKENS_PER_WORD * (told.prompt_words or 0)
+            )
         context = {"num_ctx": str(told.context_tokens)} if told.context_tokens else {}
         call = Call(
             told.model,
@@ -164,6 +172,7 @@ class TrafficReader:
             cached_tokens=told.cache.hit_tokens if told.cache else told.cached_tokens,
             endpoint=told.endpoint,
             is_native=told.protocol == told.engine,
+            is_guessed=is_guessed,
         )
         if reuse and reuse.number:
             call.prefix_tokens = round(reuse.prefix_share * call.input_tokens)
@@ -174,6 +183,14 @@ class TrafficReader:
         elif reuse:
             self._has_prefixes = False
         return call
+
+
+def _guess_answers(calls: Sequence[Call]) -> None:
+    """A call that failed would have had an answer like the others'."""
+    known = [call.output_tokens for call in calls if not call.is_guessed]
+    tokens = statistics.median_low(known or [_ORDINARY_TOKENS])
+    for call in calls:
+        call.output_tokens = tokens if call.is_guessed else call.output_tokens
 
 
 def _weights(run: ModelRun) -> tuple[int, bool]:

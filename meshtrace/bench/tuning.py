@@ -19,7 +19,9 @@ from meshtrace.records.verdict import ActionKind
 _LEAST_GAIN = 0.05  # Two runs of one configuration differ by about this much.
 _MOST_TRIES_OF_A_SETTING = 2
 # By the number of pairs of runs: Student's t, for an interval of 95%.
-_T = {2: 12.71, 3: 4.30, 4: 3.18}
+_T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36}
+# A gain this large stands out from the noise of a shared machine in so few pairs.
+_LARGE_GAIN, _PAIRS_FOR_A_LARGE_GAIN = 0.35, 4
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,10 @@ class Tuning:
                 best, best_s = played, took_s
         if best is not self.first:
             pairs = int((deadline_s - time.monotonic()) / (original_s + best_s))
+            # It is settled beforehand: stopping once the gain looks clear would overstate it.
+            is_large = (best.mean_s or 0) <= (1 - _LARGE_GAIN) * (self.first.mean_s or math.inf)
             try:
-                self._prove(min(max(pairs, min(_T)), max(_T)))
+                self._prove(min(max(pairs, min(_T)), _PAIRS_FOR_A_LARGE_GAIN if is_large else max(_T)))
             except (StartError, InputError) as error:
                 self.proof_error = str(error)
 
@@ -107,7 +111,7 @@ class Tuning:
         saved_s: dict[SettingChange, float] = {}
         for one in played.finished:
             for action in one.assessment.diagnosis.actions if one.assessment else ():
-                if action.setting and action.kind in self.kinds:
+                if action.setting and not action.setting.set_in and action.kind in self.kinds:
                     saved_s[action.setting] = saved_s.get(action.setting, 0) + (action.saves_s or 0)
         tried = {(trial.change.name, trial.change.proposed) for trial in self.trials}
         tries = Counter(name for name, _ in tried)

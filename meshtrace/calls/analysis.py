@@ -53,6 +53,8 @@ def analyse(exchange: Exchange, facts: CallFacts, history: CallHistory, around: 
     if frames is None or not facts.generated:
         endpoint.ended_ns = exchange.end_ns
         call = replace(facts.call, engine=engine.name, engine_busy_in_pool_wait=busy_in_pool_wait)
+        if call.operation != EMBEDDINGS:  # A replay needs the size of a prompt that failed, too.
+            call = replace(call, prompt_words=body.words or None)
         if call.operation == EMBEDDINGS and facts.outcome == "accepted" and engine.loads_in_a_child:
             return _embedding(exchange, call, reply, history, around, legs)
         return AnalysedCall(call, Layout("none"), legs)
@@ -63,7 +65,9 @@ def analyse(exchange: Exchange, facts: CallFacts, history: CallHistory, around: 
     arrived_ns = legs[-1].end_ns if legs else exchange.start_ns
     outside = _leave_out_the_client(seen, exchange, around, arrived_ns, late_from_ns)
     context = (body.context_tokens or around.facts.context_tokens or 0) if engine.truncates_prompts else None
-    sent = SentPrompt(body.prompt, exchange.start_ns, exchange.end_ns, reply, context)
+    sent = SentPrompt(
+        body.prompt, exchange.start_ns, exchange.end_ns, reply, context, around.engine_started_ns
+    )
     reuse = history.prompts.compare(model_key(exchange.endpoint, facts.call.model), known, sent)
     buffered_s = (
         buffering.held_back_s(seen, exchange.response) if exchange.response and not frames.tools else None
@@ -182,7 +186,7 @@ def _observe(
         engine_was=None
         if around.callers_ahead
         else waits.state_before(around.process, exchange.start_ns, endpoint.ended_ns),
-        slots=around.slots,
+        slots=around.facts.slots,
         overlapped=around.overlapped or around.contended,
         sequences=sequences,
         reasoning_frames=frames.reasoning_frames,

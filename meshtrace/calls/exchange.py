@@ -54,9 +54,9 @@ class Surroundings:
     engine: Engine = UNKNOWN
     loads: tuple[EngineLoad, EngineLoad] | None = None  # From before the call ended, and from after.
     process: Samples = ()  # From a little before the call to its end.
+    engine_started_ns: int | None = None
     newest_child_ns: int | None = None
     overlapped: bool = False  # With another of the client's calls.
-    slots: int | None = None  # How many calls the engine serves at once.
     facts: ModelFacts = _NO_FACTS  # As last found out.
     baseline: Callable[[], Baseline] = Baseline  # The model's. It is fitted only where it is needed.
     loop_blocks: Sequence[Interval] = ()  # When other tasks held the client's event loop.

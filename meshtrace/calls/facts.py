@@ -13,7 +13,7 @@ from meshtrace.protocols.errors import read_error
 from meshtrace.protocols.frames import Frames
 from meshtrace.protocols.reply import Reply
 from meshtrace.protocols.routes import UNLISTED, Route
-from meshtrace.records.timeline import EMBEDDINGS, PULL, ModelCall, Outcome
+from meshtrace.records.timeline import EMBEDDINGS, FAILED_OUTCOMES, PULL, ModelCall, Outcome
 from meshtrace.units import NS_PER_S
 
 _UNLISTED_TOOL = "unknown tool"  # A name that the app did not offer is the model's text, and is not kept.
@@ -53,7 +53,7 @@ def read_facts(exchange: Exchange) -> CallFacts | None:
     output = frames if generates else None
     first_token_ns = output.first_token_ns if output and came_token_by_token(output, engine) else None
     tools = frames.tools if frames else ()
-    failure = read_error(frames.last, body.chars) if frames and outcome in ("error", "timeout") else None
+    failure = read_error(frames.last, body.chars) if frames and outcome in FAILED_OUTCOMES else None
     call = ModelCall(
         engine=engine.name,
         operation=route.operation,

@@ -13,7 +13,6 @@ from meshtrace.units import NS_PER_S
 
 _MOST_PROMPTS = 32
 _MOST_RIVALS = 8
-BYTES_PER_TOKEN = 4  # For a prompt whose tokens the engine has not counted yet.
 
 
 class Peer(NamedTuple):

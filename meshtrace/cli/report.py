@@ -54,7 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     )
     reading = Report(selection, inputs.objectives(arguments), arguments.what_if)
     skipped, agents = inputs.read(arguments.files, arguments, reading.add), reading.agents
-    if not agents and arguments.session is not None and agents.left_out:
+    is_only_filter = selection == Selection(session=arguments.session)
+    if not agents and arguments.session is not None and is_only_filter and agents.left_out:
         raise _no_such_session(arguments.session, reading.sessions.longest())
     if not agents:
         raise inputs.nothing_found(", ".join(arguments.files), agents.left_out)

@@ -70,6 +70,11 @@ def run(arguments: argparse.Namespace) -> int:
             f"{_shown(original)} starts no engine that could be told to listen on a spare port. "
             "Give the command that starts llama-server, `ollama serve` or `vllm serve` on this machine"
         )
+    if launcher := original.detached_by:
+        raise InputError(
+            f"behind `{launcher}`, tune might not be able to set the engine's variables, or to stop it. "
+            "Run tune where the engine runs, as its user, and give its command with any NAME=value first"
+        )
     replay.prepare(arguments.output, "tune.json")
     if problem := _unfit_to_measure_on(traffic):
         raise InputError(
@@ -119,7 +124,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _shown(launch: Launch) -> str:
-    return engine_process.without_credentials(str(launch), launch)
+    return engine_process.redacted(str(launch), launch)
 
 
 def _stop_on_signals() -> None:

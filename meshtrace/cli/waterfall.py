@@ -29,7 +29,7 @@ PHASE_STYLES = {
 }
 
 
-def waterfall(assessment: Assessment, width: int, *, advice: bool = True) -> RenderableType:
+def waterfall(assessment: Assessment, width: int) -> RenderableType:
     root, diagnosis, chart = assessment.timeline.root, assessment.diagnosis, charts.waterfall(assessment)
     duration = f"  {units.seconds(root.duration_s)}  "
     heading = Text.assemble(text(root.name, "bold"), duration, text(chart["summary"], "bold"))
@@ -38,10 +38,9 @@ def waterfall(assessment: Assessment, width: int, *, advice: bool = True) -> Ren
     lines = [
         _bars(chart["rows"], max(min(width, 100) - _NAME_COLUMNS - 14, 10)),
         _parts(chart["parts"]) if chart["parts"] else text(diagnosis.detail),
+        _actions(diagnosis),
+        *(text(f"Warning: {wording.warning(name)}", "yellow") for name in diagnosis.warnings),
     ]
-    if advice:
-        lines.append(_actions(diagnosis))
-        lines += [text(f"Warning: {wording.warning(name)}", "yellow") for name in diagnosis.warnings]
     return Group(heading, Padding(Group(*lines), (0, 0, 1, 2), expand=False))
 
 

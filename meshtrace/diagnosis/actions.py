@@ -14,6 +14,7 @@ from meshtrace.diagnosis.readings.observe import ENGINE_PHASES
 from meshtrace.diagnosis.rule import Proposal
 from meshtrace.diagnosis.warnings import remedies
 from meshtrace.performance.estimate import Estimate
+from meshtrace.records.timeline import FAILED_OUTCOMES
 from meshtrace.records.verdict import Action, ActionKind
 from meshtrace.units import NS_PER_S
 
@@ -38,7 +39,7 @@ def actions(account: Account, binding: AccountEntry, warnings: Sequence[str]) ->
     failures = [entry for entry in account.entries if entry.rule.cause.name in _FAILURES]
     for_failures = [one for entry in failures for one in entry.rule.propose(entry.claims)]
     # Where the request failed, its speed hardly matters.
-    urgent = {one.id for one in for_failures if account.timeline.root.outcome in ("error", "timeout")}
+    urgent = {one.id for one in for_failures if account.timeline.root.outcome in FAILED_OUTCOMES}
     # Where it recovered at little cost, what took its time comes first.
     is_slight = (
         sum(entry.claims.seconds for entry in failures) < _LEAST_SHARE * account.timeline.root.duration_s

@@ -14,6 +14,7 @@ from meshtrace.diagnosis.rule import Proposal
 from meshtrace.performance.estimate import Estimate
 from meshtrace.performance.step_cost import Device, expected_step_s
 from meshtrace.records.conditions import ModelKey
+from meshtrace.records.timeline import FAILED_OUTCOMES
 
 # True of nearly every request, so they would only hide the fix for a fault.
 _ALWAYS_TRUE = ("shorter_answer", "shorter_context", "fewer_turns", "smaller_weights", "other_format")
@@ -170,7 +171,7 @@ def _fewer_turns(account: Account) -> Iterator[Proposal]:
     by_call: dict[int, list[PhaseInterval]] = {}
     for interval in account.intervals:
         if interval.call_index is not None and spans[interval.call_index].generates:
-            if spans[interval.call_index].outcome in ("error", "timeout"):  # An attempt is no turn.
+            if spans[interval.call_index].outcome in FAILED_OUTCOMES:  # An attempt is no turn.
                 continue
             by_call.setdefault(interval.call_index, []).append(interval)
     turns = [turn for turn in by_call.values() if any(one.critical_s for one in turn)]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from meshtrace import units
+from meshtrace.diagnosis import kv_memory
 from meshtrace.diagnosis.phase_interval import PhaseInterval
 from meshtrace.diagnosis.rivals import Culprit
 from meshtrace.diagnosis.rule import Claims, Proposal
@@ -16,7 +17,6 @@ from meshtrace.records.verdict import Basis
 _TOLERATED_SLOWDOWN = 0.25  # Of a step, by one agent's sequences. It is a choice, and was not fitted.
 _UTILISATION = 0.7  # A queue's wait goes as u / (1 - u), so it grows steeply above this.
 _SHORTEST_CAP_TOKENS = 32
-_FULL_KV_SHARE = 0.9
 NAME_THE_CALLERS = Proposal(
     "get_evidence", "Send the engine's other callers through `meshtrace proxy`, to name them", kind=None
 )
@@ -82,7 +82,7 @@ def _room(interval: PhaseInterval) -> float:
 def _capacity(interval: PhaseInterval) -> float | None:
     """While calls wait, as many run as can. A full KV cache may hold fewer than there are slots."""
     running = max((load.running or 0 for load in interval.loads if (load.waiting or 0) >= 1), default=0)
-    is_kv_full = (interval.conditions.load.kv_used_share or 0) >= _FULL_KV_SHARE
+    is_kv_full = (interval.conditions.load.kv_used_share or 0) >= kv_memory.FULL_SHARE
     return running if running >= 1 and (is_kv_full or not interval.facts.slots) else interval.facts.slots
 
 

@@ -82,6 +82,8 @@ def instruction(change: SettingChange) -> str:
     else:
         text = f"Set {change.name}{' ' if change.name.startswith('-') else '='}{change.proposed}"
         text += f" (now {change.current})" if change.current else ""
+    if change.set_in:
+        text += f" {'from' if change.proposed is None else 'in'} {change.set_in}"
     verb = "set" if " " in change.also or "=" in change.also else "add"
     return f"{text} and {verb} {change.also}" if change.also else text
 

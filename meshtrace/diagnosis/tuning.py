@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from meshtrace import units
 from meshtrace.engines.engine import Engine
-from meshtrace.engines.options import Setting
+from meshtrace.engines.options import HEADROOM, Setting
+from meshtrace.models.memory import OVERHEAD_BYTES, sequence_bytes
 from meshtrace.records.conditions import CpuConditions
 from meshtrace.records.model import ModelFacts, SettingChange
 
@@ -15,6 +17,7 @@ BATCH_TOKENS = 512  # llama.cpp's and Ollama's default. Reading the weights is t
 _SMALL_BATCH_TOKENS = 64  # Steps of this size may be a choice, made so that prompts stall answers less.
 _IDLE_CORES_RATIO = 1.5  # A few spare cores may be a choice too.
 _SHORT_KEEP_ALIVE_S = 60  # A person's pause between two turns is often as long.
+_SMALLEST_CONTEXT_TOKENS = 4096  # Ollama's default on a small GPU.
 PLAIN_ATTENTION = "flash attention reads and writes less GPU memory"
 WIDE_WEIGHTS = "the checkpoint has 16 bits, and 32 double the work of each step"
 
@@ -46,6 +49,7 @@ def faults(
         if free_gpu_bytes:
             yield fault("gpu_layers", f"the GPU has {units.size(free_gpu_bytes)} free", free_gpu_bytes)
         if on_gpu:
+            yield oversized_context(engine, facts, free_gpu_bytes or 0)
             yield fault("graphs", "without CUDA graphs, the GPU waits for the CPU to launch each kernel")
             yield fault("attention", PLAIN_ATTENTION)
             yield fault("weight_type", WIDE_WEIGHTS)
@@ -72,6 +76,13 @@ def too_many_threads(engine: Engine, facts: ModelFacts, cpu: CpuConditions, sett
     threads, cores = threads_of(engine, facts, setting), cores_for_threads(cpu)
     if not (threads and cores and cpu.usable_cores):
         return None
+    if (pinned := engine.pinned_cores(facts)) and pinned < min(threads, cores):
+        has_free_cores = min(threads, _free_cores(cpu, cores)) > pinned
+        change = (
+            engine.change("pinning", None, facts) if has_free_cores else engine.change(setting, pinned, facts)
+        )
+        reason = f"the engine's {threads} threads are pinned to {units.plural(pinned, 'core')}"
+        return Fault(change, reason) if change else None
     if cpu.quota_cores and cpu.quota_cores < cpu.usable_cores and threads >= cpu.quota_cores + 1:
         reason = (
             f"the engine's {threads} threads share a CPU limit of {units.plural(cpu.quota_cores, 'core')}"
@@ -88,9 +99,13 @@ def too_few_threads(engine: Engine, facts: ModelFacts, cpu: CpuConditions, setti
     threads, cores = threads_of(engine, facts, setting), cores_for_threads(cpu)
     if not (threads and cores and cpu.physical_cores):
         return None
-    free = min(cores, cpu.physical_cores - round(cpu.neighbour_cores or 0))
+    free = min(_free_cores(cpu, cores), engine.pinned_cores(facts) or cores)
     change = engine.change(setting, free, facts) if free >= _IDLE_CORES_RATIO * threads else None
     return Fault(change, f"the engine computes on {threads} of {free} free cores") if change else None
+
+
+def _free_cores(cpu: CpuConditions, cores: int) -> int:
+    return min(cores, (cpu.physical_cores or cores) - round(cpu.neighbour_cores or 0))
 
 
 def batch_tokens(engine: Engine, facts: ModelFacts) -> int | None:
@@ -110,6 +125,47 @@ def small_batches(engine: Engine, facts: ModelFacts) -> Fault | None:
         if change
         else None
     )
+
+
+def oversized_context(
+    engine: Engine, facts: ModelFacts, free_bytes: int, used_tokens: float = 0
+) -> Fault | None:
+    """An engine that fits its layers to the GPU first sets aside a whole context for each slot."""
+    share, weight_bytes, context = facts.gpu_share, facts.stored_bytes, facts.context_tokens
+    if not (share and share < 1 and weight_bytes and context) or engine.count("gpu_layers", facts):
+        return None
+
+    def cache_bytes(tokens: int) -> int:
+        return sequence_bytes(facts, tokens) * (facts.slots or 1)
+
+    room_bytes = share * (weight_bytes + cache_bytes(context)) + free_bytes - OVERHEAD_BYTES["hbm"]
+    least = max(_SMALLEST_CONTEXT_TOKENS, HEADROOM * used_tokens)
+    smaller = (1 << power for power in reversed(range((context - 1).bit_length())))
+    tokens = next(
+        (one for one in smaller if one >= least and weight_bytes + cache_bytes(one) <= room_bytes), None
+    )
+    if not (tokens and cache_bytes(tokens) and (change := engine.change("exact_context", tokens, facts))):
+        return None
+    reason = (
+        f"a KV cache of {units.size(cache_bytes(context))} pushes {1 - share:.0%} of the model out of "
+        f"the GPU. Check that no prompt needs more than {tokens:,} tokens"
+    )
+    return Fault(replace(change, current=str(context)), reason)
+
+
+def more_slots(engine: Engine, facts: ModelFacts, calls: int, free_bytes: int | None) -> Fault | None:
+    """As many of the calls as memory has room for. `free_bytes` is None where it is not known."""
+    slots, each_bytes, wanted = facts.slots or 1, engine.slot_bytes(facts), calls
+    if each_bytes and free_bytes is not None:
+        wanted = min(calls, slots + int((free_bytes - OVERHEAD_BYTES["hbm"]) // each_bytes))
+    change = engine.change("slots", wanted, facts) if wanted >= min(calls, slots + 1) else None
+    if change is None:
+        return None
+    reason = f"{calls} calls came at once" if change.proposed == str(calls) else "calls had to take turns"
+    more_bytes = each_bytes * (int(change.proposed or slots) - slots) if each_bytes else 0
+    if free_bytes is None and more_bytes > OVERHEAD_BYTES["dram"]:
+        reason += f". Check that {units.size(more_bytes)} of memory are free for the new slots"
+    return Fault(change, reason)
 
 
 def slow_cpu_type(engine: Engine, facts: ModelFacts) -> Fault | None:

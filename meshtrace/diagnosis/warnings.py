@@ -11,12 +11,12 @@ from meshtrace.diagnosis.phase_interval import PhaseInterval
 from meshtrace.diagnosis.rule import Proposal
 from meshtrace.performance.baselines import is_slower_than_usual
 from meshtrace.records.model import SettingChange
+from meshtrace.records.timeline import FAILED_OUTCOMES
 
 # The next larger batch or longer context no longer fits.
 _NEARLY_FULL_SHARE = 0.95
 # An engine that fits its layers to the GPU leaves 1 GiB free by design, and allocates little afterwards.
 _LEAST_FREE_BYTES_AFTER_FITTING = 768 * 2**20
-_TOKENS_PER_WORD = 1.3  # In English.
 
 
 class WarningKind(NamedTuple):
@@ -39,7 +39,7 @@ def _truncated(interval: PhaseInterval) -> bool:
 
 def _larger_context(interval: PhaseInterval) -> Proposal:
     words = (interval.call and interval.call.prompt_words) or 0
-    tokens = max(_TOKENS_PER_WORD * words, (interval.served.context_tokens or 0) + 1)
+    tokens = max(units.TOKENS_PER_WORD * words, (interval.served.context_tokens or 0) + 1)
     if change := interval.change("context", tokens):
         return Proposal("context", "the engine cut the prompt to fit its context").by_setting(change)
     return Proposal("context", "Shorten the prompt, or give the model a larger context: the engine cut it")
@@ -114,7 +114,7 @@ WARNINGS: dict[str, WarningKind] = {
     "model_calls_failed": WarningKind(
         "a model call failed",
         "A call ended in an error or a timeout, also where it was retried or the app caught the error.",
-        lambda interval: interval.span.call and interval.span.outcome in ("error", "timeout"),
+        lambda interval: interval.span.call and interval.span.outcome in FAILED_OUTCOMES,
     ),
     "slower_than_usual": WarningKind(
         "the model ran slower than it usually does here, and no cause for that was found",

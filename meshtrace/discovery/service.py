@@ -120,9 +120,6 @@ class Discovery:
             return UNKNOWN
         return endpoint.engine(self._server(url, (start_ns, end_ns)) if end_ns else None)
 
-    def known_slots(self, url: str, model: str) -> int | None:
-        return self.known_facts(url, model).slots
-
     def known_facts(self, url: str, model: str) -> ModelFacts:
         """Of a model there, as last found out. It asks nothing."""
         endpoint = self._endpoints.get(url)
@@ -155,6 +152,10 @@ class Discovery:
             return []
         samples = server.host.samples(start_ns - NS_PER_S, end_ns)
         return [(one.at_ns, process) for one in samples if (process := one.processes.get(server.engine.key))]
+
+    def engine_started_ns(self, url: str, start_ns: int, end_ns: int) -> int | None:
+        server = self._server(url, (start_ns, end_ns))
+        return server.engine.started_ns if server else None
 
     def newest_child_ns(self, url: str, start_ns: int, end_ns: int) -> int | None:
         """When the process that holds the call's model was started, where that is not the one called."""

@@ -77,6 +77,8 @@ class Engine:
                 tokens = larger_context(amount, facts.context_tokens, self.longest_context(facts))
                 change = option.to(settings, tokens) if tokens else None
                 return change and replace(change, current=str(facts.context_tokens))
+            case "exact_context":
+                return option.to(settings, int(amount))
             case "prefill_chunk":
                 return option.at_most(settings, amount)
             case "batch_size" | "loaded_models" | "slots" | "tensor_parallel":
@@ -92,6 +94,10 @@ class Engine:
     def count(self, setting: Setting, facts: ModelFacts) -> int | None:
         """None where it is not known, or the engine chooses."""
         return self.options[setting].count(facts.settings) if setting in self.options else None
+
+    def pinned_cores(self, facts: ModelFacts) -> int | None:
+        """The cores that its own settings confine its threads to."""
+        return None
 
     def keep_alive_s(self, facts: ModelFacts) -> float | None:
         """After how long without a call it unloads the model. None for never, and where it is not known."""
@@ -129,6 +135,10 @@ class Engine:
     def receives_kv(self, facts: ModelFacts) -> bool:
         """Whether another server evaluates its prompts, and sends it their KV cache."""
         return False
+
+    def slot_bytes(self, facts: ModelFacts) -> int:
+        """The memory that it allocates for one more slot."""
+        return 0
 
     def kv_tokens(self, facts: ModelFacts) -> int | None:
         """What its KV cache holds, of all sequences together."""

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from pathlib import PurePath
 
 from meshtrace import engines
 from meshtrace.engines.engine import Engine
@@ -14,6 +15,23 @@ from meshtrace.records.model import SettingChange
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _FLAG = re.compile(r"--?[A-Za-z]")  # "-1" is a value.
+# These run a command as another user or in another place, or give it an environment of its own.
+_DETACHING = frozenset(
+    (
+        "sudo",
+        "su",
+        "doas",
+        "runuser",
+        "ssh",
+        "docker",
+        "podman",
+        "nerdctl",
+        "kubectl",
+        "systemd-run",
+        "srun",
+        "env",
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -26,9 +44,12 @@ class Launch:
     def from_words(cls, words: Sequence[str]) -> Launch:
         """As a shell takes them: variables may come first, with or without `env`."""
         words = words[1:] if words[:1] == ["env"] else words
+        unset: dict[str, str | None] = {}
+        while words[:1] == ["-u"] and words[1:]:
+            unset[words[1]], words = None, words[2:]
         assignments = list(takewhile(_ASSIGNMENT.match, words))
         variables = {name: value for name, _, value in (word.partition("=") for word in assignments)}
-        return cls(tuple(words[len(assignments) :]), variables)
+        return cls(tuple(words[len(assignments) :]), unset | variables)
 
     def __str__(self) -> str:
         unset = [f"-u {name}" for name, value in self.variables.items() if value is None]
@@ -40,6 +61,14 @@ class Launch:
     @property
     def engine(self) -> Engine:
         return engines.of_command(self.command[self._launcher_words :]) or engines.UNKNOWN
+
+    @property
+    def detached_by(self) -> str | None:
+        """A launcher behind which the engine would not get our variables, or could not be stopped."""
+        words = self.command[: self._launcher_words]
+        if words and words[0].startswith("-"):  # An option of the `env` that came first.
+            return f"env {words[0]}"
+        return next((name for word in words if (name := PurePath(word).name) in _DETACHING), None)
 
     @property
     def _launcher_words(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
@@ -27,13 +28,15 @@ _WIDE = ("f32", "f16", "bf16")
 _OPTIONS = {
     "threads": Option("--threads -t LLAMA_ARG_THREADS"),
     "batch_threads": Option("--threads-batch -tb"),
+    "core_mask": Option("--cpu-mask -C"),
+    "core_range": Option("--cpu-range -Cr"),
     "context": Option("--ctx-size -c LLAMA_ARG_CTX_SIZE"),
     "slots": Option("--parallel -np LLAMA_ARG_N_PARALLEL"),
     "unified_kv": Option("--kv-unified -kvu LLAMA_ARG_KV_UNIFIED", is_switch=True),
-    "batching": Option("--no-cont-batching -nocb LLAMA_ARG_CONT_BATCHING"),
+    "batching": Option("--no-cont-batching -nocb LLAMA_ARG_NO_CONT_BATCHING LLAMA_ARG_CONT_BATCHING"),
     "prefill_chunk": Option("--batch-size -b LLAMA_ARG_BATCH", "2048"),
     "batch_size": Option("--ubatch-size -ub LLAMA_ARG_UBATCH", "512"),
-    "prefix_cache": Option("cache_prompt --no-cache-prompt LLAMA_ARG_CACHE_PROMPT"),
+    "prefix_cache": Option("cache_prompt --no-cache-prompt LLAMA_ARG_NO_CACHE_PROMPT LLAMA_ARG_CACHE_PROMPT"),
     "cache_mib": Option("--cache-ram -cram LLAMA_ARG_CACHE_RAM", "8192"),
     "kv_type": Option("--cache-type-k -ctk LLAMA_ARG_CACHE_TYPE_K", "f16"),
     "value_type": Option("--cache-type-v -ctv LLAMA_ARG_CACHE_TYPE_V", "f16"),
@@ -43,7 +46,7 @@ _OPTIONS = {
     "cpu_expert_layers": Option("--n-cpu-moe -ncmoe LLAMA_ARG_N_CPU_MOE"),
     "cpu_experts": Option("--cpu-moe -cmoe LLAMA_ARG_CPU_MOE", is_switch=True),
     "placed_by_hand": Option("--override-tensor -ot --device -dev LLAMA_ARG_DEVICE", is_switch=True),
-    "kv_on_gpu": Option("--no-kv-offload -nkvo LLAMA_ARG_KV_OFFLOAD"),
+    "kv_on_gpu": Option("--no-kv-offload -nkvo LLAMA_ARG_NO_KV_OFFLOAD LLAMA_ARG_KV_OFFLOAD"),
     "split": Option("--split-mode -sm LLAMA_ARG_SPLIT_MODE", "layer"),
     "keep_loaded": Option("--sleep-idle-seconds"),
     "loaded_models": Option("--models-max LLAMA_ARG_MODELS_MAX"),
@@ -103,9 +106,7 @@ class LlamaServer(Engine):
             weights.with_kv_bits(facts or ModelFacts(), sum(value_bits) / 2),
             slots=count(props, "total_slots") or _OPTIONS["slots"].count(settings),
             context_tokens=count(child(props, "default_generation_settings"), "n_ctx") or None,
-            # By default it counts the host's cores, whatever its affinity or its quota is.
-            threads=_OPTIONS["threads"].count(settings)
-            or (psutil.cpu_count(logical=False) if command else None),
+            threads=_threads(settings) if command else None,
             settings=settings,
         )
 
@@ -113,11 +114,26 @@ class LlamaServer(Engine):
         shares_layers = _OPTIONS["split"].value(facts.settings) in ("row", "tensor")
         return GpuLayout(tensor=cards) if shares_layers else GpuLayout(pipeline=cards)
 
+    def slot_bytes(self, facts: ModelFacts) -> int:
+        grows = _has_a_cache_for_each_slot(facts) and not _OPTIONS["batching"].is_off(facts.settings)
+        return memory.sequence_bytes(facts, facts.context_tokens or 0) if grows else 0
+
+    def pinned_cores(self, facts: ModelFacts) -> int | None:
+        mask = re.fullmatch(r"(?:0x)?([0-9a-fA-F]+)", _OPTIONS["core_mask"].value(facts.settings) or "")
+        span = re.fullmatch(r"([0-9]{0,3})-([0-9]{1,3})", _OPTIONS["core_range"].value(facts.settings) or "")
+        if mask and not _OPTIONS["core_range"].given_as(facts.settings):
+            return int(mask[1], 16).bit_count() or None
+        if span and not _OPTIONS["core_mask"].given_as(facts.settings):
+            return max(int(span[2]) - int(span[1] or 0) + 1, 0) or None
+        return None
+
     def change(self, setting: Setting, amount: float | None, facts: ModelFacts) -> SettingChange | None:
         settings, own = facts.settings, _OPTIONS.get(setting)
         match setting:
             case "batch_threads" if not _OPTIONS[setting].count(settings):
                 return None  # They follow --threads.
+            case "pinning":
+                return _OPTIONS["core_mask"].removed(settings) or _OPTIONS["core_range"].removed(settings)
             case "context" if amount:
                 tokens = larger_context(amount, facts.context_tokens, facts.trained_tokens)
                 return _OPTIONS[setting].to(settings, tokens * _parts(facts)) if tokens else None
@@ -150,6 +166,19 @@ class LlamaServer(Engine):
 ENGINE = LlamaServer()
 
 
+def _threads(settings: Mapping[str, str]) -> int | None:
+    """It counts the host's cores, whatever its affinity or its quota is. With -1, the logical ones too."""
+    option = _OPTIONS["threads"]
+    return option.count(settings) or psutil.cpu_count(logical=option.number(settings) is not None)
+
+
+def _has_a_cache_for_each_slot(facts: ModelFacts) -> bool:
+    # With no size given, it takes the model's whole context, or as much of it as fits.
+    fills_memory = COMPLETE in facts.settings and not _OPTIONS["context"].count(facts.settings)
+    is_unified = _OPTIONS["unified_kv"].given_as(facts.settings) or _parts(facts) < (facts.slots or 1)
+    return bool(facts.context_tokens) and not (is_unified or fills_memory)
+
+
 def _parts(facts: ModelFacts) -> int:
     """Into how many --ctx-size is divided. The slots share one cache where their number is not given."""
     settings = facts.settings
@@ -161,14 +190,9 @@ def _more_slots(calls: float, facts: ModelFacts) -> SettingChange | None:
     wanted = min(math.ceil(calls), _MOST_SLOTS)
     if not facts.slots or wanted <= facts.slots:
         return None
-    # With no size given, it takes the model's whole context, or as much of it as fits.
-    fills_memory = COMPLETE in facts.settings and not _OPTIONS["context"].count(facts.settings)
     # Each slot must keep its context, or long prompts would now be refused.
-    if _OPTIONS["unified_kv"].given_as(facts.settings):
-        also = ""
-    elif _parts(facts) < facts.slots or not facts.context_tokens or fills_memory:
-        also = "--kv-unified"
-    else:  # The whole cache is allocated as it starts.
+    also = "" if _OPTIONS["unified_kv"].given_as(facts.settings) else "--kv-unified"
+    if facts.context_tokens and _has_a_cache_for_each_slot(facts):  # All of it is allocated as it starts.
         wanted = min(wanted, facts.slots * _MOST_CACHE_GROWTH)
         also = f"--ctx-size {facts.context_tokens * wanted}"
     change = _OPTIONS["slots"].to(facts.settings, wanted, also)

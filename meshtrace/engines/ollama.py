@@ -38,6 +38,7 @@ _DEFAULT_DRAFT_TOKENS = "4"
 _OPTIONS = {
     "threads": Option("num_thread"),
     "context": Option("num_ctx OLLAMA_CONTEXT_LENGTH"),
+    "exact_context": Option("num_ctx OLLAMA_CONTEXT_LENGTH"),
     "slots": Option("OLLAMA_NUM_PARALLEL", "1"),
     "batch_size": Option("num_batch", "512"),
     "prefill_chunk": Option("num_batch", "512"),
@@ -110,7 +111,7 @@ class Ollama(Engine):
         variable = _OPTIONS[setting].names[-1]
         if variable.isupper() and change.name not in settings and (COMPLETE in settings or not is_native):
             return replace(change, name=variable)
-        return change if is_native else None
+        return change if is_native else replace(change, set_in="the model's Modelfile")
 
     def _native_change(
         self, setting: Setting, amount: float | None, facts: ModelFacts
@@ -125,7 +126,7 @@ class Ollama(Engine):
                 layers = own.number(settings)
                 if layers is None or layers < 0 or not (facts.layers and facts.stored_bytes):
                     return None
-                cache_bytes = memory.sequence_bytes(facts, facts.context_tokens or 0) * (facts.slots or 1)
+                cache_bytes = self.slot_bytes(facts) * (facts.slots or 1)
                 model = memory.Offload(facts, cache_bytes)
                 room_bytes = model.gpu_bytes(int(layers)) + (amount or 0) - memory.OVERHEAD_BYTES["hbm"]
                 return own.to(settings, -1) if model.layers_within(room_bytes) > layers else None
@@ -139,6 +140,9 @@ class Ollama(Engine):
             case "reasoning" if own:  # gpt-oss always reasons.
                 return own.to(settings, "low" if facts.architecture in ("gptoss", "gpt-oss") else "false")
         return super().change(setting, amount, facts)
+
+    def slot_bytes(self, facts: ModelFacts) -> int:
+        return memory.sequence_bytes(facts, facts.context_tokens or 0)
 
     def on_loopback(self, port: int) -> Mapping[str, str]:
         # As it starts, it deletes unused blobs: also those that another instance is still downloading.

@@ -20,12 +20,14 @@ Setting = Literal[
     "batch_threads",  # Threads for prompts, where those are set apart.
     "context",  # Tokens of one prompt and its answer.
     "cpu_weight_type",  # As `weight_type`, where a CPU computes.
+    "exact_context",  # Tokens, also where they are fewer than now.
     "gpu_layers",  # Free bytes on the GPU.
     "graphs",
     "keep_loaded",
     "kv_memory",  # Tokens of all sequences at once.
     "kv_type",  # To 8 bits.
     "loaded_models",
+    "pinning",  # To all the cores that its process may use.
     "prefill_chunk",  # At most so many prompt tokens in a step.
     "prefix_cache",  # Tokens of all active conversations.
     "reasoning",
@@ -34,9 +36,9 @@ Setting = Literal[
     "threads",
     "weight_type",  # The type that the weights are converted to as they load.
 ]
-Settings = Mapping[str, str]
+EngineSettings = Mapping[str, str]
 
-# These two keys of `Settings` are no options.
+# These two keys of `EngineSettings` are no options.
 COMPLETE = "complete"  # The engine's process was read, so an option that is not listed has its default.
 PROTOCOL = "protocol"  # Of the call whose options are included.
 HEADROOM = 1.25  # Prompts grow and loads vary. A judgement, not a fit.
@@ -56,14 +58,14 @@ class Option:
     def names(self) -> list[str]:
         return self.spellings.split()
 
-    def given_as(self, settings: Settings) -> str | None:
+    def given_as(self, settings: EngineSettings) -> str | None:
         return next((name for name in self.names if name in settings), None)
 
-    def value(self, settings: Settings) -> str | None:
+    def value(self, settings: EngineSettings) -> str | None:
         name = self.given_as(settings)
         return settings[name] if name else self.default if COMPLETE in settings else None
 
-    def number(self, settings: Settings) -> float | None:
+    def number(self, settings: EngineSettings) -> float | None:
         """vLLM takes "2k" for 2,000 and "2K" for 2,048."""
         found = re.fullmatch(r"(-?[0-9]+(?:\.[0-9]+)?)([kKmMgG]?)", self.value(settings) or "")
         if found is None:
@@ -71,11 +73,11 @@ class Option:
         power = " kmg".index(found[2].lower() or " ")
         return float(found[1]) * float((1024 if found[2].isupper() else 1000) ** power)
 
-    def count(self, settings: Settings) -> int | None:
+    def count(self, settings: EngineSettings) -> int | None:
         """Engines take zero or less to mean that they should choose."""
         return max(int(self.number(settings) or 0), 0) or None
 
-    def seconds(self, settings: Settings) -> float | None:
+    def seconds(self, settings: EngineSettings) -> float | None:
         """Of "90" or "1m30s". None for a negative time, which means never."""
         text = self.value(settings) or ""
         parts = re.findall(r"([0-9]+(?:\.[0-9]+)?)(ms|[smh]|$)", text)
@@ -83,28 +85,28 @@ class Option:
             return None
         return sum(float(number) * {"ms": 1e-3, "m": 60, "h": 3600}.get(unit, 1) for number, unit in parts)
 
-    def is_off(self, settings: Settings) -> bool:
+    def is_off(self, settings: EngineSettings) -> bool:
         name = self.given_as(settings)
         return name is not None and (self._is_bare(name) or self.is_switch or settings[name].lower() in _OFF)
 
-    def to(self, settings: Settings, value: object, also: str = "") -> SettingChange | None:
+    def to(self, settings: EngineSettings, value: object, also: str = "") -> SettingChange | None:
         """It is changed where it is set, since that place may win over the others."""
         name, current = self.given_as(settings) or self.names[0], self.value(settings)
         return None if current == str(value) else SettingChange(name, current, str(value), also)
 
-    def at_least(self, settings: Settings, wanted: float) -> SettingChange | None:
+    def at_least(self, settings: EngineSettings, wanted: float) -> SettingChange | None:
         current = self.count(settings)
         return self.to(settings, math.ceil(wanted)) if current and current < wanted else None
 
-    def at_most(self, settings: Settings, wanted: float) -> SettingChange | None:
+    def at_most(self, settings: EngineSettings, wanted: float) -> SettingChange | None:
         current = self.count(settings)
         return self.to(settings, int(wanted)) if current and current > wanted >= 1 else None
 
-    def removed(self, settings: Settings, also: str = "") -> SettingChange | None:
+    def removed(self, settings: EngineSettings, also: str = "") -> SettingChange | None:
         name = self.given_as(settings)
         return SettingChange(name, settings[name], None, also) if name else None
 
-    def turned_on(self, settings: Settings) -> SettingChange | None:
+    def turned_on(self, settings: EngineSettings) -> SettingChange | None:
         """For what is on by default."""
         if not self.is_off(settings):
             return None
@@ -113,9 +115,10 @@ class Option:
             return self.removed(settings)
         return self.to(settings, self.default or "true")
 
-    def read(self, command: Sequence[str], environment: Settings) -> dict[str, str]:
+    def read(self, command: Sequence[str], environment: EngineSettings) -> dict[str, str]:
         flags = [name for name in self.names if name.startswith("-")]
         found = {name: environment[name] for name in self.names if name.isupper() and name in environment}
+        found = {name: value.strip("\"' ") for name, value in found.items()}  # A compose file keeps quotes.
         found = {name: value for name, value in found.items() if not (self.is_switch and value in _OFF)}
         for word, following in zip(command, [*command[1:], ""], strict=False):
             typed, joined, value = word.partition("=")
@@ -130,10 +133,11 @@ class Option:
         return dict.fromkeys(found, "") | plain
 
     def _is_bare(self, name: str) -> bool:
-        return name.startswith("-") and (self.is_switch or self.spellings.count("--no-") > 0)
+        """Whether it counts by its presence alone."""
+        return "_NO_" in name or (name.startswith("-") and (self.is_switch or "--no-" in self.spellings))
 
 
-def read(options: Iterable[Option], command: Sequence[str], environment: Settings) -> dict[str, str]:
+def read(options: Iterable[Option], command: Sequence[str], environment: EngineSettings) -> dict[str, str]:
     """Only what is set, and only of these options."""
     found = {COMPLETE: ""} if command else {}
     for option in options:

@@ -29,7 +29,10 @@ _OPTIONS = {
     "batch_size": Option("--max-num-batched-tokens"),
     "prefill_chunk": Option("--max-num-batched-tokens"),
     "chunking": Option("--no-enable-chunked-prefill"),
-    "prefix_cache": Option("--no-enable-prefix-caching"),
+    "prefix_cache": Option(
+        "--no-enable-prefix-caching enable_prefix_caching"
+    ),  # The second is from its page.
+    "optimisation": Option("--optimization-level -O"),
     "kv_blocks": Option("--num-gpu-blocks-override"),
     "kv_gib": Option("VLLM_CPU_KVCACHE_SPACE"),
     "kv_bytes": Option("--kv-cache-memory-bytes"),
@@ -48,7 +51,7 @@ _OPTIONS = {
 _KV_TOKENS, _STORED_TYPE, _CPU_TYPES = "kv_cache_tokens", "checkpoint_type", "cpu_types"
 _32_BITS = ("float32", "float")
 _CPU_FLAGS = {"bfloat16": {"avx512_bf16", "amx_bf16"}, "float16 half": {"avx512_fp16", "amx_fp16"}}
-_RECEIVES_KV = "receives_kv"
+_RECEIVES_KV, _NO_GRAPHS = "receives_kv", "cudagraph_mode"
 # The other KV connectors load from the host's memory or from a store.
 _FROM_A_PREFILL_SERVER = re.compile(r"kv_consumer|(Nixl\w*|Mooncake|MoRIIO|P2pNccl)Connector")
 _MOST_MEMORY_SHARE = 0.95  # The rest is for what its profiling run misses.
@@ -126,6 +129,8 @@ class Vllm(Engine):
         typed = " ".join(metadata.command)
         if _FROM_A_PREFILL_SERVER.search(typed) and "kv_producer" not in typed:
             settings[_RECEIVES_KV] = ""
+        if re.search(r"cudagraph_mode\W+none", typed, re.IGNORECASE):
+            settings[_NO_GRAPHS] = ""
         if option(metadata.command, "--config"):  # That file may set anything.
             del settings[COMPLETE]
         if _OPTIONS["weight_type"].value(settings) not in (None, "auto", "bfloat16"):
@@ -162,6 +167,14 @@ class Vllm(Engine):
                 return None  # It overwrites OMP_NUM_THREADS with the number of cores that it binds to.
             case "kv_memory":
                 return _more_kv_memory(amount or 0, facts)
+            case "prefix_cache" if own and own.given_as(settings) == "enable_prefix_caching":
+                # It leaves the cache off for some models. Only a real miss shows that this one could use it.
+                may_help = amount or COMPLETE not in settings
+                return SettingChange("--enable-prefix-caching", None, "") if may_help else None
+            case "graphs" if _OPTIONS["optimisation"].value(settings) == "0":
+                return _OPTIONS["optimisation"].removed(settings)
+            case "graphs" if _NO_GRAPHS in settings:
+                return SettingChange(_NO_GRAPHS, "NONE", None, set_in="--compilation-config")
             case "prefix_cache" if own:
                 return own.turned_on(settings) or _more_kv_memory(amount or 0, facts)
             case "prefill_chunk" if _OPTIONS["chunking"].is_off(settings):
@@ -209,7 +222,7 @@ def _cache_settings(cache: Mapping[str, str]) -> dict[str, str]:
         "--kv-cache-memory-bytes": cache.get("kv_cache_memory_bytes"),
         "--gpu-memory-utilization": cache.get("gpu_memory_utilization"),
         "--kv-cache-dtype": cache.get("cache_dtype"),
-        "--no-enable-prefix-caching": "" if cache.get("enable_prefix_caching") == "False" else None,
+        "enable_prefix_caching": "false" if cache.get("enable_prefix_caching") == "False" else None,
     }
     return {name: value for name, value in found.items() if value is not None and value != "None"}
 

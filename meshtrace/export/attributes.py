@@ -10,7 +10,7 @@ from meshtrace.export import names
 from meshtrace.export.measurements import first_fix, server_of
 from meshtrace.records import codec
 from meshtrace.records.replies import ReadySpan
-from meshtrace.records.timeline import IN_PROCESS, ModelCall, Span
+from meshtrace.records.timeline import FAILED_OUTCOMES, IN_PROCESS, ModelCall, Span
 from meshtrace.records.verdict import Assessment, FinishedRequest
 from meshtrace.units import NS_PER_S
 
@@ -39,7 +39,7 @@ def describe(report: FinishedRequest, bundle: str | None) -> Iterator[ReadySpan]
             name,
             attributes,
             span.call.endpoint != IN_PROCESS if span.call else span.kind == "dependency",
-            span.outcome in ("error", "timeout"),
+            span.outcome in FAILED_OUTCOMES,
             max(span.start_ns + offset_ns, 0),
             max(span.end_ns + offset_ns, 0),
         )

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from meshtrace import faults, units
 from meshtrace.export.shipper import Shipper
-from meshtrace.export.sink import Sink, Wait
+from meshtrace.export.sink import FlushWait, Sink
 from meshtrace.records import codec, journal, objectives
 from meshtrace.records.objectives import Objective
 from meshtrace.records.verdict import FinishedRequest
@@ -52,7 +52,7 @@ class Journal(Sink):
             self._waiting += lines
         self._shipper.hurry()
 
-    def ask_to_flush(self) -> Wait:
+    def ask_to_flush(self) -> FlushWait:
         return self._shipper.ask_to_flush()
 
     def undelivered(self) -> str:

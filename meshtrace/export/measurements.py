@@ -17,6 +17,7 @@ from meshtrace.records.activity import OpenRequest, Silence
 from meshtrace.records.objectives import Objective
 from meshtrace.records.timeline import (
     EMBEDDINGS,
+    FAILED_OUTCOMES,
     IN_PROCESS,
     PULL,
     UNKNOWN_ENGINE,
@@ -59,7 +60,7 @@ class Measurements:
         for span in timeline.spans:
             if span.kind == "tool":
                 yield names.TOOL_DURATION, (self._bounded("tool", span.name),), span.duration_s
-        if any(span.call and span.outcome in ("error", "timeout") for span in timeline.spans):
+        if any(span.call and span.outcome in FAILED_OUTCOMES for span in timeline.spans):
             yield names.WARNING_COUNT, (agent, _CALLS_FAILED), 1
 
     def of_verdict(self, assessment: Assessment) -> Iterator[Point]:

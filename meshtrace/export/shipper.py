@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from meshtrace import faults
-from meshtrace.export.sink import Wait
+from meshtrace.export.sink import FlushWait
 
 
 class Shipper:
@@ -27,7 +27,7 @@ class Shipper:
             self._changed.notify_all()
             return self._asked
 
-    def ask_to_flush(self) -> Wait:
+    def ask_to_flush(self) -> FlushWait:
         """Gives the wait for it, so that several outputs can work at once."""
         turn = self.hurry()
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from meshtrace.records.verdict import FinishedRequest
 
 # Takes a timeout. Gives whether all has left the process, or None while that is still being tried.
-Wait = Callable[[float], bool | None]
+FlushWait = Callable[[float], bool | None]
 
 
 class Sink:
@@ -17,7 +17,7 @@ class Sink:
     def tick(self) -> None:
         """Called about once a second, with or without requests."""
 
-    def ask_to_flush(self) -> Wait:
+    def ask_to_flush(self) -> FlushWait:
         return lambda _: True
 
     def undelivered(self) -> str:

@@ -20,7 +20,7 @@ from meshtrace import faults, limits, stderr
 from meshtrace.probe import launch
 from meshtrace.records.events import Event, Hello, Wants
 from meshtrace.records.framing import frame, take_frames
-from meshtrace.records.replies import Progress, Reply, Welcome
+from meshtrace.records.replies import AnalyserReply, Progress, Welcome
 from meshtrace.settings import Settings
 
 STALLED_AFTER_S = 10  # Counted in the probe's own seconds, which stop while the whole container is paused.
@@ -34,7 +34,7 @@ _NO_SIGPIPE = (getattr(_socket, "MSG_NOSIGNAL", 0),)
 class Channel:
     def __init__(self, settings: Settings, service: str, name: str | None) -> None:
         """`name` is that of the analyser's process, or None for one inside this process."""
-        self.replies: deque[Reply] = deque()
+        self.replies: deque[AnalyserReply] = deque()
         self.welcome: Welcome | None = None
         self.wants = Wants()
         self.requests_sent = 0
@@ -135,7 +135,7 @@ class Channel:
         self._connect_at = float("inf")
         self._disconnect()
 
-    def _take(self, replies: Sequence[Reply]) -> None:
+    def _take(self, replies: Sequence[AnalyserReply]) -> None:
         self._silent_s = 0
         for reply in replies:
             if type(reply) is Progress:

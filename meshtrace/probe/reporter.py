@@ -294,7 +294,7 @@ class Reporter:
                     self._pass_on(channel.replies.popleft())
                 self._print()
 
-    def _pass_on(self, reply: replies.Reply) -> None:
+    def _pass_on(self, reply: replies.AnalyserReply) -> None:
         match reply:
             case replies.Answer(ask_id, value):
                 self._print()
@@ -310,7 +310,7 @@ class Reporter:
                 faults.drop("console")
             case replies.Notice(topic, message):
                 faults.warn_once(topic, message)
-            case replies.Report(finished):
+            case replies.RequestReport(finished):
                 for subscriber in self.subscribers:
                     subscriber(finished)
             case replies.Welcome():

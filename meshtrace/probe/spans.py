@@ -17,7 +17,7 @@ from meshtrace.probe import loops
 from meshtrace.probe.foreign import ForeignSpan
 from meshtrace.probe.outcomes import outcome_of
 from meshtrace.records.events import Origin, SpanRecord
-from meshtrace.records.timeline import Phase, SpanKind
+from meshtrace.records.timeline import FAILED_OUTCOMES, Phase, SpanKind
 
 EMPTY_CONTEXT = Context()
 _WITH = {"SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"}  # By Python's version.
@@ -93,7 +93,7 @@ class LiveSpan(SpanRecord):
 
     def fail(self, error: BaseException) -> None:
         self.outcome = outcome_of(error)
-        if self.outcome in ("error", "timeout"):
+        if self.outcome in FAILED_OUTCOMES:
             self.error_type = type(error).__qualname__
 
     def pause(self, start_ns: int, end_ns: int) -> None:

@@ -6,6 +6,7 @@ import re
 
 from meshtrace.json_fields import Json, child, count, name
 from meshtrace.records.failures import Failure, FailureReason
+from meshtrace.units import CHARS_PER_TOKEN
 
 _REASONS: dict[str, FailureReason] = {
     "exceed_context_size_error": "context",
@@ -25,6 +26,7 @@ _TYPES = {
 _OPENINGS: dict[str, FailureReason] = {
     r"the input length exceeds the context length": "context",
     r"This model's maximum context length is (?P<context>\d{1,9}) tokens\. However, "
+    r"(?:you requested (?P<output>\d{1,9}) output tokens)?"
     r"(?:[\w (]{0,80}?(?P<least>at least )?"
     r"\b(?P<prompt>\d{1,9}) (?:input tokens|in the messages))?": "context",
     r"The engine prompt length (?P<prompt>\d{1,9}) exceeds the max_model_len (?P<context>\d{1,9})": "context",
@@ -34,10 +36,11 @@ _OPENINGS: dict[str, FailureReason] = {
     r"model requires more system memory|memory layout cannot be allocated": "memory",
     r"llama runner process has terminated: [\w :]{0,60}(?:out of memory|unable to allocate)": "memory",
     r"Context size has been exceeded": "kv_cache",
+    r"input \((?P<prompt>\d{1,9}) tokens\) is too large to process\. increase the physical": "batch_size",
+    r'"auto" tool choice requires --enable-auto-tool-choice': "tool_parser",
     r"Loading model$": "loading",
     r"\S{1,200} does not support (?:tools|thinking|chat|generate|embeddings|vision)$": "unsupported",
 }
-_CHARS_PER_TOKEN = 4  # In English. Code has fewer.
 
 
 def read_error(frame: Json, prompt_chars: int) -> Failure | None:
@@ -48,14 +51,16 @@ def read_error(frame: Json, prompt_chars: int) -> Failure | None:
     reason, figures = _by_opening(name(error, "message") or name(frame, "error") or "")
     reason = _REASONS.get(kind or "", reason)
     if reason not in ("context", "output_limit"):
-        return Failure(kind, reason) if kind or reason else None
+        return Failure(kind, reason, int(figures.get("prompt") or 0) or None) if kind or reason else None
     context = count(error, "n_ctx") or int(figures.get("context") or 0) or None
     counted = count(error, "n_prompt_tokens") or int(figures.get("prompt") or 0)
     is_estimated = not counted or bool(figures.get("least"))  # vLLM stops counting at the limit.
-    prompt = max(counted, prompt_chars // _CHARS_PER_TOKEN) if is_estimated else counted
+    prompt = max(counted, prompt_chars // CHARS_PER_TOKEN) if is_estimated else counted
     if counted and context and prompt < context:
         reason = "output_limit"
-    return Failure(kind, reason, prompt or None, context, is_estimated)
+    return Failure(
+        kind, reason, prompt or None, context, is_estimated, int(figures.get("output") or 0) or None
+    )
 
 
 def _by_opening(message: str) -> tuple[FailureReason | None, dict[str, str | None]]:

@@ -33,7 +33,7 @@ _RECENT_BYTES = 4 * 2**20  # In each of two generations.
 _PART_BYTES = 280  # What a part takes beside its pieces, with its entry in a dict. Measured on CPython 3.12.
 
 
-class Part(msgspec.Struct, gc=False):
+class PromptPart(msgspec.Struct, gc=False):
     """A message, the instructions, or the tools."""
 
     role: Role
@@ -52,19 +52,21 @@ class Part(msgspec.Struct, gc=False):
         return _PART_BYTES + len(self.pieces) + 100 * len(self.tools)
 
 
-Prompt = tuple[Part, ...]  # In the order that chat templates give: instructions, tools, the conversation.
+Prompt = tuple[
+    PromptPart, ...
+]  # In the order that chat templates give: instructions, tools, the conversation.
 
 
 class DigestCache:
     """An agent sends its instructions, tools and history again with each turn. Each part is digested once."""
 
     def __init__(self) -> None:
-        self.indexed: dict[int, Part] = {}  # Those that the prompt index holds. Only that writes here.
-        self._recent: dict[int, Part] = {}
-        self._older: dict[int, Part] = {}
+        self.indexed: dict[int, PromptPart] = {}  # Those that the prompt index holds. Only that writes here.
+        self._recent: dict[int, PromptPart] = {}
+        self._older: dict[int, PromptPart] = {}
         self._size_bytes = 0
 
-    def digest(self, raw: msgspec.Raw, read: Callable[[Any], Part]) -> Part:
+    def digest(self, raw: msgspec.Raw, read: Callable[[Any], PromptPart]) -> PromptPart:
         key = hash((bytes(raw), read))
         if (found := self.indexed.get(key) or self._recent.get(key)) is None:
             if (found := self._older.get(key)) is None:
@@ -77,7 +79,7 @@ class DigestCache:
         return found
 
 
-def read_message(message: Any) -> Part:
+def read_message(message: Any) -> PromptPart:
     message = message if isinstance(message, dict) else {}
     blocks = children(message, "content")
     blocks += [inner for block in blocks for inner in children(block, "content")]  # In a tool's result.
@@ -93,20 +95,20 @@ def read_message(message: Any) -> Part:
     return part
 
 
-def read_instructions(value: Any) -> Part:
+def read_instructions(value: Any) -> PromptPart:
     return _part("system", _texts(value))
 
 
-def read_plain_prompt(value: Any) -> Part:
+def read_plain_prompt(value: Any) -> PromptPart:
     return _part("prompt", _texts(value))
 
 
-def read_images(value: Any) -> Part:
+def read_images(value: Any) -> PromptPart:
     """Those that come beside a plain prompt."""
     return read_message({"images": value})
 
 
-def read_tools(value: Any) -> Part:
+def read_tools(value: Any) -> PromptPart:
     tools = children({"tools": value}, "tools")
     part = _part("tools", map(_unmarked, tools))
     part.tools = tool_calls.offered(tools)
@@ -124,7 +126,7 @@ def _role(message: Json) -> Role:
     return "call" if kind in ("function_call", "custom_tool_call") else "user"
 
 
-def _part(role: Role, contents: Iterable[str | Json], media: Iterable[Any] = ()) -> Part:
+def _part(role: Role, contents: Iterable[str | Json], media: Iterable[Any] = ()) -> PromptPart:
     opaque = [pieces.opaque(json.dumps(one)) for one in media]
     found, words, start = [pieces.opaque(role), *opaque], 0, ""
     for content in contents:
@@ -134,7 +136,7 @@ def _part(role: Role, contents: Iterable[str | Json], media: Iterable[Any] = ())
         found.append(pieces.cut(f"{text}\n"))
     joined = b"".join(found)
     signature = next((name for text, name in _SIGNATURES.items() if text in start), None)
-    return Part(role, joined, pieces.chars(joined), words, signature, has_media=bool(opaque))
+    return PromptPart(role, joined, pieces.chars(joined), words, signature, has_media=bool(opaque))
 
 
 def _contents(message: Json) -> Iterator[str | Json]:

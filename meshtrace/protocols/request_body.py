@@ -15,7 +15,7 @@ import msgspec
 
 from meshtrace.json_fields import NOT_JSON, name, parse_value
 from meshtrace.protocols import prompt_parts
-from meshtrace.protocols.prompt_parts import DigestCache, Part, Prompt
+from meshtrace.protocols.prompt_parts import DigestCache, Prompt, PromptPart
 from meshtrace.protocols.request_options import RequestOptions, read_options
 from meshtrace.protocols.routes import Route
 from meshtrace.records.timeline import PULL
@@ -73,7 +73,7 @@ def read_request_body(route: Route, body: bytes | None, cache: DigestCache | Non
     last_turn = next((one for one in reversed(parts) if one.role in ("assistant", "result")), None)
     is_whole = not any(parse_value(members[key]) for key in _EARLIER_TURNS if key in members)
     return RequestBody(
-        **vars(read_options(members)),
+        **vars(read_options(members, route.protocol)),
         model=_name(members, "model") or (_name(members, "name") if route.operation == PULL else None),
         words=sum(map(attrgetter("words"), parts)),
         chars=max(sum(map(attrgetter("chars"), parts)) - 1, 0),
@@ -85,7 +85,7 @@ def read_request_body(route: Route, body: bytes | None, cache: DigestCache | Non
 
 
 def _prompt(members: dict[str, msgspec.Raw], cache: DigestCache) -> Prompt:
-    def given(read: Callable[[Any], Part], *keys: str) -> list[Part]:
+    def given(read: Callable[[Any], PromptPart], *keys: str) -> list[PromptPart]:
         parts = (cache.digest(members[key], read) for key in keys if key in members)
         return [part for part in parts if part.chars or part.has_media]
 

@@ -17,6 +17,7 @@ _GRAMMARS = ("grammar", "guided_grammar", "guided_regex", "guided_choice", "rege
 _SCHEMAS = ("json_schema", "guided_json", "output_format")
 _FORMATS = ("format", "response_format", "text", "output_config", "structured_outputs", "tool_choice")
 _SAMPLING = ("logprobs", "top_logprobs", "n_probs", "prompt_logprobs", "top_k", "mirostat", "dry_multiplier")
+_OLLAMA_S_OWN = {"options", "keep_alive", "think"}  # It ignores them on its /v1 routes.
 # Only these are parsed.
 _MEMBERS = {"options", "n", *_LIMITS, *_GRAMMARS, *_SCHEMAS, *_FORMATS, *_SAMPLING, *overrides.TOP_LEVEL}
 
@@ -32,9 +33,10 @@ class RequestOptions:
     overrides: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
-def read_options(members: Mapping[str, msgspec.Raw]) -> RequestOptions:
+def read_options(members: Mapping[str, msgspec.Raw], protocol: str) -> RequestOptions:
     """From the body's top level."""
-    asked = {key: parse_value(members[key]) for key in _MEMBERS.intersection(members)}
+    heeded = _MEMBERS if protocol == "ollama" else _MEMBERS - _OLLAMA_S_OWN
+    asked = {key: parse_value(members[key]) for key in heeded.intersection(members)}
     options = child(asked, "options")
     constraint = _constraint(asked)
     return RequestOptions(

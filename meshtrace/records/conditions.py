@@ -46,6 +46,11 @@ class GpuConditions:
     nvlink_rx_bytes_per_s: float | None = None
 
     @property
+    def all_free_bytes(self) -> int | None:
+        """At least, on all the GPUs together."""
+        return None if self.free_bytes is None else self.free_bytes * len(self.uuids)
+
+    @property
     def has_unmeasured_neighbour(self) -> bool:
         return self.shared and (self.neighbour is None or self.neighbour.busy is None)
 

@@ -10,6 +10,8 @@ FailureReason = Literal[
     "output_limit",  # The prompt fits, but not with the longest answer that the call allows.
     "memory",
     "kv_cache",  # The slots share a context, and it was full.
+    "batch_size",  # The text to embed does not fit in one step.
+    "tool_parser",  # The server was started without one.
     "loading",
     "unsupported",  # The model lacks tools, reasoning, vision or embeddings.
     "quota",
@@ -25,3 +27,4 @@ class Failure:
     prompt_tokens: int | None = None
     context_tokens: int | None = None
     is_estimated: bool = False  # The prompt's tokens are worked out from its length.
+    output_tokens: int | None = None  # The most that the call allowed.

@@ -45,7 +45,6 @@ class GpuReading:
     clock_share: float | None = None  # Core clock over its maximum.
     throttle: Throttle | None = None
     partitioned: bool = False  # MIG or vGPU: the engine has only a part of the card.
-    card_share: float | None = None  # A MIG instance's share of the card's bandwidth. Its peak is its own.
     unified: bool = False  # It reads the host's memory.
 
     @property

@@ -29,6 +29,7 @@ class SettingChange:
     current: str | None  # None where it is not set, and its default is not known.
     proposed: str | None  # None to remove a flag, and empty for a flag that takes no value.
     also: str = ""  # What must be set with it, as typed: "--ctx-size 8192", or "NAME=value".
+    set_in: str = ""  # Where it goes, if that is not the engine's command, its environment or the request.
 
 
 @dataclass(frozen=True, slots=True)

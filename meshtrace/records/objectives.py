@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from meshtrace.records.timeline import Outcome
+from meshtrace.records.timeline import FAILED_OUTCOMES, Outcome
 
 ANY_AGENT = "*"
 KINDS = ("duration", "first_useful")
@@ -29,7 +29,7 @@ class Objective:
         ):
             if limit_s is not None and took_s is not None:
                 yield kind, took_s <= limit_s
-            elif limit_s is not None and (outcome in ("error", "timeout") or duration_s > limit_s):
+            elif limit_s is not None and (outcome in FAILED_OUTCOMES or duration_s > limit_s):
                 yield kind, False
 
 

@@ -16,7 +16,7 @@ MissReason = Literal[
     "moved",  # The earlier turns went to another replica.
 ]
 Place = Literal["system", "tools", "message", "prompt"]
-Culprit = Literal["claude_code", "aider", "opencode", "codex", "cline", "open_webui"]
+KnownClient = Literal["claude_code", "aider", "opencode", "codex", "cline", "open_webui"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class PrefixBreak:
     place: Place | None = None
     message: int | None = None  # From 1, without the system prompt.
     character: int | None = None  # In that place, to within a sentence.
-    culprit: Culprit | None = None  # The client that is known to make this change.
+    culprit: KnownClient | None = None  # The client that is known to make this change.
 
 
 @dataclass(frozen=True, slots=True)

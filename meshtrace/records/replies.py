@@ -46,7 +46,7 @@ class Verdict(NamedTuple):
     diagnosis: bytes  # Pickled, since the app may never look at it.
 
 
-class Report(NamedTuple):
+class RequestReport(NamedTuple):
     finished: Any  # A `FinishedRequest`, whose module a probe need not import.
 
 
@@ -82,4 +82,4 @@ class Answer(NamedTuple):
     value: Any
 
 
-Reply = Welcome | Progress | Notice | ConsoleText | Verdict | Report | Spans | Points | Answer
+AnalyserReply = Welcome | Progress | Notice | ConsoleText | Verdict | RequestReport | Spans | Points | Answer

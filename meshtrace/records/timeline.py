@@ -38,6 +38,7 @@ EngineState = Literal["idle", "busy"]
 WaitFinder = Literal["engine_total", "idle_engine", "timings", "speeds"]
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
+FAILED_OUTCOMES: tuple[Outcome, ...] = ("error", "timeout")
 WAITING_PHASES: tuple[Phase, ...] = ("admission", "engine_queue")
 APP_PHASES: tuple[Phase, ...] = ("prompt_prep", "assembly", "other")
 IN_PROCESS = "process"  # The endpoint of an engine that runs inside the app.

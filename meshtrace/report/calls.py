@@ -13,7 +13,7 @@ from meshtrace.records.timeline import EMBEDDINGS, IN_PROCESS, PULL
 _LOOPBACK = re.compile(r"(?:127(?:\.\d+){3}|localhost|::1):(\w+)")
 
 
-class Engine(NamedTuple):
+class EngineAddress(NamedTuple):
     """Each replica's sidecar calls its engine at the same address, so on loopback the host counts too."""
 
     address: str
@@ -23,15 +23,15 @@ class Engine(NamedTuple):
         return self.address.replace("127.0.0.1", self.host) if self.host else self.address
 
 
-class CacheUse(NamedTuple):
+class CacheCounts(NamedTuple):
     hit: int
     miss: int
     new: int
     reason: str
 
 
-class Call(NamedTuple):
-    engine: Engine
+class StoredCall(NamedTuple):
+    engine: EngineAddress
     model: str
     generates: bool
     start_s: float
@@ -39,30 +39,30 @@ class Call(NamedTuple):
     engine_s: float | None
     prompt_tokens: int | None
     cached_tokens: int | None
-    cache: CacheUse | None
+    cache: CacheCounts | None
 
 
-def engine_at(address: str, line: Line) -> Engine:
+def engine_at(address: str, line: Line) -> EngineAddress:
     """`address` is a host and a port, or an endpoint."""
     return _engine(address, name(line.to_json(), "host") or "")
 
 
 @lru_cache(maxsize=1024)
-def _engine(address: str, host: str) -> Engine:
+def _engine(address: str, host: str) -> EngineAddress:
     address = re.split("[/#]", address.rpartition("://")[2])[0].replace("[", "").replace("]", "")
     if found := _LOOPBACK.fullmatch(address):
-        return Engine(f"127.0.0.1:{found[1]}", host)
-    return Engine(address)
+        return EngineAddress(f"127.0.0.1:{found[1]}", host)
+    return EngineAddress(address)
 
 
 @lru_cache(maxsize=1)  # Several tallies ask for each line in turn.
-def calls_of(line: Line) -> list[Call]:
+def calls_of(line: Line) -> list[StoredCall]:
     found = []
     for span in children(line.to_json(), "spans"):
         if (call := child(span, "call")) and call.get("operation") != PULL:
             cache = _cache(child(call, "cache"))
             found.append(
-                Call(
+                StoredCall(
                     engine_at(name(call, "server") or IN_PROCESS, line),
                     name(call, "model") or "unknown",
                     call.get("operation") != EMBEDDINGS,
@@ -77,17 +77,17 @@ def calls_of(line: Line) -> list[Call]:
     return found
 
 
-def cache_use(line: Line) -> CacheUse | None:
+def cache_use(line: Line) -> CacheCounts | None:
     """Of all its calls, with the reason of the largest miss."""
     uses = [call.cache for call in calls_of(line) if call.cache]
     if not uses:
         return None
     hit, miss, new = (sum(column) for column in zip(*(use[:3] for use in uses), strict=True))
-    return CacheUse(hit, miss, new, max(uses, key=lambda use: use.miss).reason)
+    return CacheCounts(hit, miss, new, max(uses, key=lambda use: use.miss).reason)
 
 
-def _cache(stored: Json) -> CacheUse | None:
+def _cache(stored: Json) -> CacheCounts | None:
     hit, miss, new = (count(stored, key) for key in ("hit_tokens", "miss_tokens", "new_tokens"))
     if hit is None or miss is None or new is None:
         return None
-    return CacheUse(hit, miss, new, name(stored, "reason") or "unknown")
+    return CacheCounts(hit, miss, new, name(stored, "reason") or "unknown")

@@ -24,7 +24,7 @@ _LEAST_MOVE = 0.005  # Of a request's time. With enough requests, any small chan
 _MOST_WITHOUT_A_CAUSE = 0.1  # Of a side's time. With more, the rest would say little of the whole.
 
 Row = Json
-Interval = tuple[float, float, float]  # An estimate, and its lower and upper bound.
+Bounds = tuple[float, float, float]  # An estimate, and its lower and upper bound.
 
 
 def compare(before: Agents, after: Agents, max_regression: float | None = None) -> Json:
@@ -171,7 +171,7 @@ def _largest_move_first(row: Row) -> tuple[bool, float]:
     return not row["moved"], -abs(row["change"])
 
 
-def _row(name: str, before: Interval, after: Interval) -> Row:
+def _row(name: str, before: Bounds, after: Bounds) -> Row:
     """The interval of a difference from those of its two terms (Newcombe's method)."""
     change = after[0] - before[0]
     low = change - math.hypot(after[0] - after[1], before[2] - before[0])
@@ -187,14 +187,14 @@ def _row(name: str, before: Interval, after: Interval) -> Row:
     }
 
 
-def _rate(hits: int, count: int, z: float) -> Interval:
+def _rate(hits: int, count: int, z: float) -> Bounds:
     """Wilson's interval, which holds at 0% and at 100% too."""
     middle = (hits + z * z / 2) / (count + z * z)
     half = z * math.sqrt(hits * (count - hits) / count + z * z / 4) / (count + z * z)
     return hits / count, middle - half, middle + half
 
 
-def _percentile(ordered: Sequence[float], percent: int, z: float) -> Interval:
+def _percentile(ordered: Sequence[float], percent: int, z: float) -> Bounds:
     """From the ranks alone. A small sample does not bound a high percentile from above."""
     count, share = len(ordered), percent / 100
     reach = z * math.sqrt(count * share * (1 - share))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from meshtrace.json_fields import Json, child, children, figure, name
 from meshtrace.records.journal import Line
-from meshtrace.report.calls import Engine, calls_of, engine_at
+from meshtrace.report.calls import EngineAddress, calls_of, engine_at
 
 _MOST_PAIRS = 10_000  # Of an engine and an agent.
 _MOST_DELAYED = 100  # Agents that one agent delayed.
@@ -22,7 +22,7 @@ class _Use:
 
 class Engines:
     def __init__(self) -> None:
-        self._uses: dict[tuple[Engine, str], _Use] = {}
+        self._uses: dict[tuple[EngineAddress, str], _Use] = {}
 
     def add(self, line: Line) -> None:
         agent = line.header.name
@@ -41,19 +41,19 @@ class Engines:
 
     def summary(self) -> list[Json]:
         """The busiest first. Shares are of the time in these journals, so untraced callers have none."""
-        by_engine: dict[Engine, dict[str, _Use]] = defaultdict(dict)
+        by_engine: dict[EngineAddress, dict[str, _Use]] = defaultdict(dict)
         for (engine, agent), use in self._uses.items():
             by_engine[engine][agent] = use
         found = [_engine(engine, uses) for engine, uses in by_engine.items()]
         return sorted(found, key=lambda one: (-one["engine_s"], one["engine"]))
 
-    def _use(self, engine: Engine, agent: str) -> _Use:
+    def _use(self, engine: EngineAddress, agent: str) -> _Use:
         if (engine, agent) not in self._uses and len(self._uses) >= _MOST_PAIRS:
-            engine, agent = Engine("_other"), "_other"
+            engine, agent = EngineAddress("_other"), "_other"
         return self._uses.get((engine, agent)) or self._uses.setdefault((engine, agent), _Use())
 
 
-def _engine(engine: Engine, uses: dict[str, _Use]) -> Json:
+def _engine(engine: EngineAddress, uses: dict[str, _Use]) -> Json:
     total_s = sum(use.engine_s or 0 for use in uses.values())
     agents: list[Json] = [
         {

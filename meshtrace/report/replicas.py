@@ -11,7 +11,7 @@ from itertools import groupby, pairwise
 from meshtrace.json_fields import Json
 from meshtrace.records.journal import Line, unix_time
 from meshtrace.records.timeline import IN_PROCESS
-from meshtrace.report.calls import Call, Engine, calls_of
+from meshtrace.report.calls import EngineAddress, StoredCall, calls_of
 
 _MOST_MODELS, _MOST_REPLICAS, _MOST_AGENTS = 100, 1000, 100
 _UNEVEN_FACTOR = 2
@@ -37,14 +37,14 @@ class _Replica:
 
 class _Model:
     def __init__(self) -> None:
-        self.replicas: dict[Engine, _Replica] = {}
+        self.replicas: dict[EngineAddress, _Replica] = {}
         # One entry for each call that is part of a conversation. Several journals come in no order of time.
         self._conversations, self._started_at, self._numbers = array("q"), array("d"), array("H")
         self._prompts, self._cached = array("f"), array("f")
         self._said_moved = bytearray()
         self._said_lost = [0, 0]  # Calls and tokens, by the analyser's own word.
 
-    def add(self, line: Line, call: Call) -> None:
+    def add(self, line: Line, call: StoredCall) -> None:
         if (replica := self.replicas.get(call.engine)) is None:
             if len(self.replicas) >= _MOST_REPLICAS:
                 return

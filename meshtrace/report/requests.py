@@ -37,7 +37,7 @@ _DOMAIN_FIGURES = (
     *(f"{domain}_{figure}" for domain in ("pcie", "network") for figure in ("rx", "ceiling")),
 )
 
-Attribution = tuple[str, str, str]  # A phase, a domain and a cause.
+VerdictKey = tuple[str, str, str]  # A phase, a domain and a cause.
 
 
 def subject_of(line: Line) -> str:
@@ -65,8 +65,8 @@ class Requests:
         self.outcomes = bytearray()
         self.untimed: Counter[str] = Counter()  # Failures with no latency, by outcome. No column has them.
         self.verdict_codes = bytearray()
-        self.verdicts: dict[Attribution | None, int] = {None: 0}
-        self.parts: dict[Attribution, PartColumn] = {}
+        self.verdicts: dict[VerdictKey | None, int] = {None: 0}
+        self.parts: dict[VerdictKey, PartColumn] = {}
         self.subjects: Counter[tuple[str, str]] = Counter()  # Requests, by their verdict's cause and subject.
         self.with_breakdown = 0
         self.unexplained = Unexplained()
@@ -165,7 +165,7 @@ class Requests:
         if (verdict := request.diagnosis) is None:
             self.verdict_codes.append(0)
             return
-        key: Attribution = verdict.phase, verdict.domain, verdict.cause
+        key: VerdictKey = verdict.phase, verdict.domain, verdict.cause
         if len(self.verdicts) < _MOST_KINDS:
             self.verdicts.setdefault(key, len(self.verdicts))
         self.verdict_codes.append(self.verdicts.get(key, 0))

@@ -96,6 +96,38 @@ def test_a_load_multiplies_the_conversations_and_keeps_the_requests_options(
     assert len({one["messages"][-1]["content"] for one in counting.asked}) == 15
 
 
+def test_calls_that_failed_are_replayed_at_their_length(record, replay, counting, engine, tmp_path):
+    record()
+    engine.responder = lambda *_: Answer(b'{"error": "busy"}', status=503, wait_s=0)
+    meshtrace.init(journal=tmp_path / "journal.jsonl")
+    body = {"model": "smol", "messages": [{"role": "user", "content": "word " * 5000}]}
+    assert httpx.post(f"{counting.url}/api/chat", json=body).status_code == 503
+    meshtrace.shutdown()
+    engine.responder = counting.answer
+    assert "1 of the recorded calls had failed" in " ".join(replay().split())
+    assert max(counting.sizes)[0] > 5000
+    assert len({one["options"]["num_predict"] for one in counting.asked}) == 1
+
+
+def test_a_replay_in_which_every_request_fails_is_a_failure(record, replay, counting, engine):
+    record()
+
+    def refuses_long_prompts(path, asked):
+        is_long = len(json.dumps(asked)) > 2000
+        return Answer(b'{"error": "no"}', status=400, wait_s=0) if is_long else counting.answer(path, asked)
+
+    engine.responder = refuses_long_prompts
+    assert "1x: 6 failed" in replay(status=1)
+
+
+def test_a_replay_says_which_load_it_sent_and_that_replicas_were_joined(record, replay, counting, tmp_path):
+    record()
+    lines = (journal := tmp_path / "journal.jsonl").read_text().splitlines(keepends=True)
+    journal.write_text("".join([lines[0].replace(counting.url, "http://127.0.0.1:1"), *lines[1:]]))
+    shown = " ".join(replay("--load", "0.1x").split())
+    assert "0.5x" in shown and "0.1x" not in shown and "went to 2 endpoints" in shown
+
+
 def test_an_earlier_release_s_journal_replays_without_its_prefixes_and_says_so(record, replay, tmp_path):
     record()
     journal = tmp_path / "journal.jsonl"

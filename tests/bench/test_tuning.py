@@ -57,6 +57,11 @@ def test_it_keeps_what_gains_and_passes_over_what_crashes_fails_or_does_nothing(
     assert [launch == ORIGINAL for launch in launches[-8:]] == [True, False, False, True] * 2
 
 
+def test_a_small_gain_is_given_more_runs_to_show():
+    tunings = [tuned(machine({"--a": 0.8}, 0.08, seed)[0]) for seed in range(100)]
+    assert sum(one.is_better for one in tunings) >= 80
+
+
 def test_noise_is_seldom_taken_for_a_gain():
     claims = [tuned(machine({"--a": 1, "--b": 1}, 0.1, seed)[0]).is_better for seed in range(200)]
     assert sum(claims) <= 10
@@ -156,6 +161,11 @@ def test_a_hangup_that_is_ignored_stays_ignored(monkeypatch):
 
 def test_a_command_that_is_no_engine_is_not_started(command, program):
     assert "starts no engine" in command("tune", JOURNAL, "--", sys.executable, "-V", status=2)
+
+
+def test_an_engine_behind_a_launcher_with_variables_of_its_own_is_not_started(command, program, tmp_path):
+    said = command("tune", JOURNAL, "--", "nice", "env", "A=1", program("touch started"), status=2)
+    assert "behind `env`" in said and not (tmp_path / "started").exists()
 
 
 def test_a_machine_that_is_busy_or_full_is_refused(command, program, monkeypatch, tmp_path):

@@ -10,6 +10,7 @@ from meshtrace.analyser.ledger import Ledgers
 from meshtrace.performance.intervals import merged
 from meshtrace.protocols.routes import ROUTES
 from meshtrace.records.events import CallEnding, CallUpdate, ResponseHead, WireEnding
+from meshtrace.records.model import ModelFacts
 
 MS = 10**6
 ROUTE = next(
@@ -32,7 +33,7 @@ def engine_seconds(calls, slots, *, timed):
         )
         opened.append(ledgers.open(news))
         opened[-1].update(news, ledgers.digests)
-    analyser = CallAnalyser(SimpleNamespace(known_slots=lambda *_: slots), None)
+    analyser = CallAnalyser(SimpleNamespace(known_facts=lambda *_: ModelFacts(slots=slots)), None)
     for call in sorted(opened, key=lambda one: one.end_ns):
         analyser.settle(call, explain=False)
     return [call.facts.call.engine_s for call in opened]

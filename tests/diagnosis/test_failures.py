@@ -11,6 +11,7 @@ from meshtrace.records.conditions import ModelRun
 from meshtrace.records.failures import Failure
 from meshtrace.records.model import ModelFacts, SettingChange
 from meshtrace.records.timeline import ModelCall, Span, Timeline
+from tests.engines.test_settings import served
 from tests.support.canned_engine import Answer
 from tests.support.real_engines import free_port
 from tests.support.record_errors import CHAT, recorded
@@ -151,3 +152,34 @@ def test_attempts_that_fail_get_the_advice_of_their_error(traced, engine):
 def test_a_model_in_the_process_that_runs_out_of_memory_is_named():
     found = failed(error="OutOfMemoryError", endpoint="process")
     assert found.detail == "the call to model m failed (OutOfMemoryError): the engine ran out of memory"
+
+
+@pytest.mark.parametrize(
+    ("engine", "typed", "message", "expected"),
+    [
+        (
+            "vllm",
+            "",
+            '"auto" tool choice requires --enable-auto-tool-choice and',
+            "with --enable-auto-tool-choice",
+        ),
+        (
+            "llama.cpp",
+            "",
+            "input (738 tokens) is too large to process. increase the physical batch size",
+            "Set --ubatch-size 1024 (now 512)",
+        ),
+        ("llama.cpp", "-c 4096", "Context size has been exceeded.", "Set --ctx-size 8192 (now 4096)"),
+        (
+            "vllm",
+            "--max-model-len 4096",
+            "This model's maximum context length is 4096 tokens. However, you requested 4000 output tokens "
+            "and your prompt contains 5000 input tokens, for a total of 9000 tokens.",
+            "Set --max-model-len 16384 (now 4096)",
+        ),
+    ],
+)
+def test_an_error_that_a_setting_mends_gets_that_setting(engine, typed, message, expected):
+    failure = read_error({"error": {"message": message}}, 2000)
+    first = failed(facts=served(engine, typed, slots=4), failure=failure, engine=engine).actions[0]
+    assert first.kind == "setting" and expected in first.text

@@ -41,7 +41,8 @@ USUAL = Baseline(Usual(1 / 45, 0, 0.03, 50, 200, 9))
 )
 def test_what_makes_tokens_dearer_is_read_on_every_protocol(members, extras):
     body = json.dumps({"model": "m", "messages": [], **members}).encode()
-    assert list(read_request_body(ROUTES["/chat/completions"], body).extras) == extras
+    route = ROUTES["/api/chat" if "options" in members else "/chat/completions"]
+    assert list(read_request_body(route, body).extras) == extras
 
 
 def on_cpu(steps_per_s=15, baseline=None, host=None, **call):

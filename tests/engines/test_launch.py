@@ -41,3 +41,20 @@ def test_a_change_replaces_every_spelling_of_its_setting_and_nothing_else(before
 def test_a_request_s_option_leaves_the_command_alone():
     launch = Launch(("ollama", "serve")).changed(SettingChange("num_ctx", "2048", "8192"))
     assert (str(launch), launch.request_options) == ("ollama serve", {"num_ctx": "8192"})
+
+
+@pytest.mark.parametrize(
+    ("command", "launcher"),
+    [
+        ("A=1 taskset -c 0 nice llama-server", None),
+        ("env -u A B=1 ollama serve", None),
+        ("nice env OLLAMA_KEEP_ALIVE=0 ollama serve", "env"),
+        ("env -i ollama serve", "env -i"),
+        ("/usr/bin/sudo -u ollama ollama serve", "sudo"),
+        ("docker exec box ollama serve", "docker"),
+        ("ssh box llama-server", "ssh"),
+    ],
+)
+def test_a_launcher_that_would_hide_the_engine_or_its_variables_is_named(command, launcher):
+    launch = Launch.from_words(shlex.split(command))
+    assert (launch.detached_by, str(launch).endswith(command.removeprefix("env "))) == (launcher, True)

@@ -63,6 +63,7 @@ def advice(engine, typed, setting, amount=None, facts=DENSE, **known):
         ("-ngl 0", "gpu_layers", 20 * GB, "Set --n-gpu-layers 33 (now 0)"),
         ("-ngl 10", "gpu_layers", GB, None),
         ("", "gpu_layers", 20 * GB, None),
+        ("LLAMA_ARG_NO_KV_OFFLOAD=1", "gpu_layers", 2 * GB, "Remove LLAMA_ARG_NO_KV_OFFLOAD"),
         ("-nkvo", "gpu_layers", 2 * GB, "Remove -nkvo"),
     ],
 )
@@ -97,10 +98,16 @@ def test_as_many_experts_go_to_the_gpu_as_fit(typed, free_gb, expected):
     ("typed", "setting", "amount", "expected"),
     [
         ("num_thread=4", "threads", 2, "Set num_thread=2 (now 4)"),
-        ("protocol=openai", "threads", 2, None),
+        ("protocol=openai", "threads", 2, "Set num_thread=2 in the model's Modelfile"),
         ("num_ctx=4096", "context", 5000, "Set num_ctx=8192 (now 4096)"),
         ("protocol=openai", "context", 5000, "Set OLLAMA_CONTEXT_LENGTH=8192 (now 4096)"),
-        ("protocol=openai num_ctx=4096", "context", 5000, None),
+        (
+            "protocol=openai num_ctx=4096",
+            "context",
+            5000,
+            "Set num_ctx=8192 (now 4096) in the model's Modelfile",
+        ),
+        ('OLLAMA_KEEP_ALIVE="-1"', "keep_loaded", None, None),
         ("", "prefix_cache", 5000, None),
         ("", "slots", 3, "Set OLLAMA_NUM_PARALLEL=3 (now 1)"),
         ("", "keep_loaded", None, "Set OLLAMA_KEEP_ALIVE=-1 (now 5m)"),

@@ -142,6 +142,10 @@ def test_under_mps_the_clients_hold_the_gpu_and_its_server_is_no_neighbour(drive
     assert (gpu.process_bytes, gpu.process_busy) == ({engine: 9 * GIB}, None)
 
 
+def share_of_an_h200(gpu):
+    return pytest.approx(gpu.peak_bytes_per_s / 4800e9, rel=0.01)
+
+
 @pytest.mark.parametrize("privileged", [False, True])
 def test_each_mig_instance_has_its_own_memory_processes_and_share(driver, monkeypatch, privileged):
     driver.set(privileged=privileged)
@@ -151,7 +155,7 @@ def test_each_mig_instance_has_its_own_memory_processes_and_share(driver, monkey
     instances[1].set(busy_percent=97)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", instances[1].uuid)
     read = Sampler([NvidiaSource()], 1).sample_twice().gpus
-    assert [(gpu.uuid, gpu.card_share, gpu.cuda_index, gpu.busy) for gpu in read] == [
+    assert [(gpu.uuid, share_of_an_h200(gpu), gpu.cuda_index, gpu.busy) for gpu in read] == [
         (instances[0].uuid, 1 / 2, None, 0),
         (instances[1].uuid, 1 / 4, 0, 0.97),
         (instances[2].uuid, 1 / 8, None, 0),
@@ -166,7 +170,7 @@ def test_instances_that_are_made_and_destroyed_later_are_followed(driver):
     sampler = Sampler([NvidiaSource()], 1)
     assert len(sampler.sample().gpus) == 2
     card.partition(16384)
-    assert [gpu.card_share for gpu in sampler.sample().gpus] == [1 / 8]
+    assert [share_of_an_h200(gpu) for gpu in sampler.sample().gpus] == [1 / 8]
 
 
 def test_one_lost_gpu_leaves_the_others(driver):

@@ -11,7 +11,6 @@ def test_a_gpu_s_neighbours_links_and_share_survive_the_monitor_s_json():
         process_names={7: "python3"},
         nvlink_rx_bytes_per_s=2e9,
         peers={"GPU-2": "host"},
-        card_share=0.25,
     )
     sent = codec.dumps(codec.encode(Sample(1, gpus=(gpu,))))
     assert codec.decode(Sample, json.loads(sent)).gpus == (gpu,)

@@ -40,7 +40,7 @@ def step(protocol, tool="search"):
                 "role": "user",
                 "content": [
                     {"type": "tool_result", "tool_use_id": "call_7"},
-                    {"type": "text", "text": "Note"},
+                    {"type": "text", "text": "<system-reminder>Note</system-reminder>"},
                 ],
             },
         ],
@@ -110,11 +110,28 @@ def test_the_end_of_a_prompt_shows_whether_a_tool_loop_goes_on(protocol):
     def body(*later):
         return json.dumps({"input" if protocol == "responses" else "messages": [*MESSAGES, *later]}).encode()
 
-    assert tool_loop.answer_in(body(*step(protocol))) == ([b"call_7", *tool_loop.key_of(body())], False)
-    assert tool_loop.answer_in(body(*step(protocol), {"role": "system"})).may_be_a_person is False
-    assert tool_loop.answer_in(body(*step(protocol), USER)).may_be_a_person
-    assert tool_loop.answer_in(body(*step(protocol, "AskUserQuestion"))).may_be_a_person
-    assert tool_loop.answer_in(body(*step(protocol), {"role": "assistant", "content": "6%"}, USER)) is None
+    assert tool_loop.results_in(body(*step(protocol))) == ([b"call_7", *tool_loop.key_of(body())], False)
+    assert tool_loop.results_in(body(*step(protocol), {"role": "system"})).may_be_a_person is False
+    assert tool_loop.results_in(body(*step(protocol), USER)).may_be_a_person
+    assert tool_loop.results_in(body(*step(protocol, "AskUserQuestion"))).may_be_a_person
+    assert tool_loop.results_in(body(*step(protocol), {"role": "assistant", "content": "6%"}, USER)) is None
+
+
+def test_words_beside_a_tool_s_result_may_be_a_person_s():
+    asked, result = step("anthropic")
+    result["content"][-1]["text"] = "No, use make."
+    assert tool_loop.results_in(json.dumps({"messages": [*MESSAGES, asked, result]}).encode()).may_be_a_person
+
+
+def test_a_tool_s_result_goes_to_the_turn_that_was_regenerated(engine, before):
+    asked = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "search"}}]}
+    engine.responder = lambda *_: Answer(json.dumps({"message": asked, "done": True}).encode())
+    loop = [*MESSAGES, asked, {"role": "tool", "content": "6%"}]
+    for agent, messages in ("abandoned", MESSAGES), ("again", MESSAGES), ("again", loop):
+        body = {"model": "smol", "messages": messages, "stream": False, "tools": asked["tool_calls"]}
+        http(f"{before.url}/meshtrace/agent/{agent}{clients.NATIVE}", body)
+    before.process.terminate()
+    assert {one["name"]: len(calls(one)) for one in before.entries(2)} == {"abandoned": 1, "again": 2}
 
 
 def test_each_sdk_is_told_apart_by_its_base_url_on_every_route(engine, before):

@@ -12,6 +12,7 @@ from meshtrace.protocols import routes
 from meshtrace.protocols.frames import TOKEN
 from meshtrace.protocols.request_body import read_request_body
 from meshtrace.records.hardware import ProcessReading
+from meshtrace.records.model import ModelFacts
 from meshtrace.records.wire import split_route
 from meshtrace.units import to_ns
 from tests.support.canned_engine import Answer
@@ -46,7 +47,7 @@ class Client:
 
     def __init__(self, engine=None, slots=None):
         self.history, self.now_s = CallHistory(), 1000.0
-        self.known = {"slots": slots} | ({"engine": engine} if engine else {})
+        self.known = {"facts": ModelFacts(slots=slots)} | ({"engine": engine} if engine else {})
 
     def call(
         self,

@@ -6,10 +6,10 @@ from collections import Counter
 from itertools import takewhile
 from typing import NamedTuple
 
-from meshtrace.calls.prompts.index import Entry, Match
+from meshtrace.calls.prompts.index import IndexedPrompt, Match
 from meshtrace.protocols import pieces
-from meshtrace.protocols.prompt_parts import Part, Prompt
-from meshtrace.records.prompts import Culprit, MissReason, Place, PrefixBreak
+from meshtrace.protocols.prompt_parts import Prompt, PromptPart
+from meshtrace.records.prompts import KnownClient, MissReason, Place, PrefixBreak
 
 _SHORTEST_ANSWER_CHARS = 8  # Clients write "Ok." in the model's name.
 _SHORTEST_TELLING_CHARS = 32  # A shorter message, such as "Go on.", is in many conversations.
@@ -20,7 +20,7 @@ _MODELS_ROLES = ("assistant", "call")
 _PAIR = 2 * pieces.WIDTH
 
 
-class Change(NamedTuple):
+class PromptChange(NamedTuple):
     continues: bool  # The two prompts are of one conversation.
     repeated_chars: int  # After the difference.
     found: Match
@@ -42,7 +42,7 @@ def head(parts: Prompt) -> Prompt:
     return tuple(takewhile(lambda part: part.role in ("system", "tools"), parts))
 
 
-def extends(entry: Entry, found: Match) -> bool:
+def extends(entry: IndexedPrompt, found: Match) -> bool:
     """Whether it only adds to the earlier prompt. A plain prompt's last piece may have grown."""
     earlier = found.earlier
     if found.is_whole:
@@ -54,7 +54,7 @@ def extends(entry: Entry, found: Match) -> bool:
     )
 
 
-def change(entry: Entry, found: Match) -> Change | None:
+def change(entry: IndexedPrompt, found: Match) -> PromptChange | None:
     earlier, at, offset = found.earlier, found.part, found.offset
     if at >= min(len(entry.parts), len(earlier.parts)):
         return None
@@ -77,6 +77,8 @@ def change(entry: Entry, found: Match) -> Change | None:
     # Between conversations, only what a stable start would have kept. No cache keeps a shared document.
     if continues:
         repeated = _repeated_chars(rest, old_rest)
+        if reason == "dropped" and repeated < (1 - _MOST) * pieces.chars(old_rest):
+            repeated = 0  # Dropping many turns at a time is the cheapest way to shorten a history.
     elif reason == "digits":
         run = takewhile(
             lambda two: pieces.alike(*two), zip(*map(pieces.split, (rest, old_rest)), strict=False)
@@ -89,7 +91,7 @@ def change(entry: Entry, found: Match) -> Change | None:
     character = pieces.chars(part.pieces[:offset]) + (pieces.first_number(rest) if reason == "digits" else 0)
     culprit = _culprit(entry, part, old_part, reason, character)
     broken = PrefixBreak(reason, *place(entry.parts, at), character, culprit)
-    return Change(continues, repeated, found, broken)
+    return PromptChange(continues, repeated, found, broken)
 
 
 def place(parts: Prompt, at: int) -> tuple[Place, int | None]:
@@ -99,7 +101,7 @@ def place(parts: Prompt, at: int) -> tuple[Place, int | None]:
     return "message", at - first + 1
 
 
-def _messages_lost(entry: Entry, found: Match) -> int | None:
+def _messages_lost(entry: IndexedPrompt, found: Match) -> int | None:
     """From before the earlier prompt's last exchange. None where this prompt does not take that up."""
     earlier, old = found.earlier, found.earlier.texts
     turns = [at for at, part in enumerate(entry.parts) if part.role in _MODELS_ROLES]
@@ -128,7 +130,7 @@ def _slid(rest: bytes, old_rest: bytes) -> bool:
     return at > _PAIR + pieces.WIDTH and rest.startswith(kept, _PAIR) and len(rest) > len(kept) + 2 * _PAIR
 
 
-def _reordered(entry: Entry, found: Match) -> bool:
+def _reordered(entry: IndexedPrompt, found: Match) -> bool:
     new, old = entry.texts[found.part :], found.earlier.texts[found.part :]
     if new[0] in old and set(old) <= set(new):
         return True
@@ -143,7 +145,7 @@ def _old_places(new: list[bytes], old: list[bytes]) -> list[int]:
     return [places[piece] for piece in new if piece in places]
 
 
-def _is_one_template(part: Part, old_part: Part) -> bool:
+def _is_one_template(part: PromptPart, old_part: PromptPart) -> bool:
     """Documents retrieved for two questions overlap too, but some go while the others change places."""
     order = _old_places(pieces.split(part.pieces, 2), pieces.split(old_part.pieces, 2))
     least = _MOST if order == sorted(order) or part.role == "tools" else _NEARLY_ALL
@@ -158,7 +160,9 @@ def _repeated_chars(text: bytes, old: bytes) -> int:
     return sum(length for at, length in enumerate(lengths) if held[at] or held[at + 1])
 
 
-def _culprit(entry: Entry, part: Part, old_part: Part, reason: MissReason, character: int) -> Culprit | None:
+def _culprit(
+    entry: IndexedPrompt, part: PromptPart, old_part: PromptPart, reason: MissReason, character: int
+) -> KnownClient | None:
     client = entry.parts[0].signature
     if part.signature == "claude_code" and character < _BILLING_HEADER_CHARS and reason == "digits":
         return "claude_code"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from meshtrace import limits
 from meshtrace.protocols import pieces
-from meshtrace.protocols.prompt_parts import DigestCache, Part, Prompt
+from meshtrace.protocols.prompt_parts import DigestCache, Prompt, PromptPart
 
 _ENTRY_BYTES = 3000  # With its anchors.
 _POINTER_BYTES = 16  # For each of its parts.
@@ -23,7 +23,7 @@ _TEXTS = attrgetter("texts")
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class IndexedPrompt:
     """One call's prompt. Entries share the parts that they have in common."""
 
     parts: Prompt
@@ -49,7 +49,7 @@ class Entry:
 class Match(NamedTuple):
     """Where a prompt first differs from an earlier one."""
 
-    earlier: Entry
+    earlier: IndexedPrompt
     part: int
     offset: int  # Into that part's pieces.
     chars: int  # Before the difference.
@@ -59,7 +59,7 @@ class Match(NamedTuple):
         return self.part == len(self.earlier.parts)
 
 
-def match(entry: Entry, earlier: Entry) -> Match:
+def match(entry: IndexedPrompt, earlier: IndexedPrompt) -> Match:
     shorter = min(len(entry.texts), len(earlier.texts))
     part = next(compress(count(), map(ne, entry.texts, earlier.texts)), shorter)
     text = entry.texts[part] if part < shorter else b""
@@ -72,11 +72,11 @@ class ModelPrompts:
     """Those that went to one model at one endpoint."""
 
     def __init__(self) -> None:
-        self.by_number: dict[int, Entry] = {}  # The oldest first.
-        self._sorted: list[Entry] = []  # So the longest common prefix is with a neighbour.
+        self.by_number: dict[int, IndexedPrompt] = {}  # The oldest first.
+        self._sorted: list[IndexedPrompt] = []  # So the longest common prefix is with a neighbour.
         self._anchors: dict[bytes, int] = {}  # A few pairs of pieces of each entry, with its number.
 
-    def longest_prefix(self, entry: Entry, ended_by_ns: float = float("inf")) -> Match | None:
+    def longest_prefix(self, entry: IndexedPrompt, ended_by_ns: float = float("inf")) -> Match | None:
         at = bisect_left(self._sorted, entry.texts, key=_TEXTS)
         sides = (
             self._sorted[max(at - _MOST_CONCURRENT, 0) : at][::-1],
@@ -90,13 +90,13 @@ class ModelPrompts:
         is_whole = len(shortest.parts) == found.part and shortest.end_ns <= ended_by_ns
         return match(entry, shortest) if is_whole else found
 
-    def resembling(self, pairs: list[bytes]) -> list[Entry]:
+    def resembling(self, pairs: list[bytes]) -> list[IndexedPrompt]:
         """Those that hold the most of these pairs of pieces, wherever they stand."""
         votes = Counter(filter(self.by_number.__contains__, map(self._anchors.get, set(pairs))))
         best = sorted(((held, number) for number, held in votes.items() if number), reverse=True)
         return [self.by_number[number] for _, number in best[:_CANDIDATES]]
 
-    def since(self, entry: Entry, found: Match) -> Iterator[Entry]:
+    def since(self, entry: IndexedPrompt, found: Match) -> Iterator[IndexedPrompt]:
         """Those that came after the last prompt that had this prefix, the latest first."""
         parts, start = entry.texts[: found.part], b"".join(entry.texts[found.part :][:1])[: found.offset]
         for other in reversed(self.by_number.values()):
@@ -107,7 +107,7 @@ class ModelPrompts:
                 return
             yield other
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: IndexedPrompt) -> None:
         self.by_number[entry.number] = entry
         insort(self._sorted, entry, key=_TEXTS)
         # Spread over the text, and dense at its end, which is what tells one conversation from another.
@@ -119,7 +119,7 @@ class ModelPrompts:
         )
         self._anchors.update((text[at * width : (at + 2) * width], entry.number) for at in places)
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: IndexedPrompt) -> None:
         del self.by_number[entry.number]
         del self._sorted[self._sorted.index(entry, bisect_left(self._sorted, entry.texts, key=_TEXTS))]
 
@@ -137,7 +137,7 @@ class PromptIndex:
         self._digests = digests
         self._size_bytes = self._added_bytes = 0
 
-    def add(self, key: tuple[str, str], entry: Entry, continued: Entry | None) -> None:
+    def add(self, key: tuple[str, str], entry: IndexedPrompt, continued: IndexedPrompt | None) -> None:
         """`continued` is a prefix of the entry, which takes its place."""
         if (prompts := self.models.get(key)) is None:
             prompts = self.models[key] = ModelPrompts()
@@ -151,7 +151,7 @@ class PromptIndex:
 
     def _sweep(self) -> None:
         entries = chain.from_iterable(prompts.by_number.values() for prompts in self.models.values())
-        held: dict[int, Part] = {}
+        held: dict[int, PromptPart] = {}
         self._size_bytes = self._added_bytes = oldest = 0
         for entry in islice(sorted(entries, key=attrgetter("number"), reverse=True), limits.INDEXED_PROMPTS):
             self._size_bytes += _hold(entry, held)
@@ -164,7 +164,7 @@ class PromptIndex:
         self.models = {key: prompts for key, prompts in self.models.items() if prompts.by_number}
 
 
-def _hold(entry: Entry, held: dict[int, Part]) -> int:
+def _hold(entry: IndexedPrompt, held: dict[int, PromptPart]) -> int:
     """Gives the memory that this adds."""
     new = {part.key: part for part in entry.parts if part.key not in held}
     held.update(new)

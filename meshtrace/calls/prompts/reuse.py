@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from meshtrace.calls.prompts import changes
-from meshtrace.calls.prompts.index import Entry, Match, ModelPrompts, PromptIndex, match
+from meshtrace.calls.prompts.index import IndexedPrompt, Match, ModelPrompts, PromptIndex, match
 from meshtrace.protocols import pieces
 from meshtrace.protocols.prompt_parts import DigestCache, Prompt
 from meshtrace.protocols.reply import Reply
@@ -20,8 +20,21 @@ _ENGLISH_CHARS_PER_TOKEN = 6  # At the most: a word with its space is one.
 _MOST_TEMPLATE_TOKENS = 8  # Around a message. Every chat template adds at least one.
 _ACTIVE_NS = 3600 * NS_PER_S  # No cache is sized to keep a conversation that pauses for longer.
 _WATCH_NS = 600 * NS_PER_S  # Most conversations that were under way have had another turn by then.
-_MOST_SPREAD_AGENTS = 64
+_MOST_AGENTS = 64
+# A balancer sends at least every other turn elsewhere. An app writes an answer itself only now and then.
+_RECENT_TURNS, _FEWEST_GAPS = 6, 3
 _NO_PROMPTS = ModelPrompts()
+
+
+class _Turns(NamedTuple):
+    """An agent's latest turns in known conversations."""
+
+    at_ns: int = 0
+    gaps: tuple[bool, ...] = ()  # Whether each came after a turn that was not seen.
+
+    @property
+    def are_spread(self) -> bool:
+        return sum(self.gaps) >= _FEWEST_GAPS
 
 
 @dataclass
@@ -32,8 +45,13 @@ class PromptHistory:
     loaded_ns: int | None = None  # A load empties the cache.
     routes_with_hits: set[str] = field(default_factory=set)  # There, a reply with no count of hits had none.
     watched_from_ns: int | None = None  # Every call since then is in the index.
-    # When a conversation was last seen to have had a turn elsewhere, by its system prompt's start.
-    spread_ns: dict[bytes, int] = field(default_factory=dict)
+    turns: dict[bytes, _Turns] = field(default_factory=dict)  # By the start of the agent's system prompt.
+
+    def note_turn(self, agent: bytes, at_ns: int, *, after_a_gap: bool) -> None:
+        gaps = (*self.turns.pop(agent, _Turns()).gaps, after_a_gap)
+        self.turns[agent] = _Turns(at_ns, gaps[-_RECENT_TURNS:])
+        if len(self.turns) > _MOST_AGENTS:
+            del self.turns[next(iter(self.turns))]
 
 
 class SentPrompt(NamedTuple):
@@ -42,6 +60,7 @@ class SentPrompt(NamedTuple):
     end_ns: int
     reply: Reply
     cut_to_tokens: float | None = None  # The context of an engine that cuts prompts. 0 where it is not known.
+    engine_started_ns: int | None = None  # It began with an empty cache.
 
 
 class PromptComparer:
@@ -51,7 +70,7 @@ class PromptComparer:
 
     def compare(self, key: tuple[str, str], known: PromptHistory, sent: SentPrompt) -> PromptReuse | None:
         """With the earlier prompts to this endpoint and model, which it then joins."""
-        entry = Entry(sent.parts, next(self._numbers), sent.end_ns)
+        entry = IndexedPrompt(sent.parts, next(self._numbers), sent.end_ns)
         if not entry.chars:
             return None
         known.watched_from_ns = known.watched_from_ns or sent.start_ns
@@ -63,7 +82,12 @@ class PromptComparer:
 
 class _Comparison:
     def __init__(
-        self, index: PromptIndex, key: tuple[str, str], known: PromptHistory, sent: SentPrompt, entry: Entry
+        self,
+        index: PromptIndex,
+        key: tuple[str, str],
+        known: PromptHistory,
+        sent: SentPrompt,
+        entry: IndexedPrompt,
     ) -> None:
         self.index, self.key, self.known, self.sent, self.entry = index, key, known, sent, entry
         self.prompts = index.models.get(key, _NO_PROMPTS)
@@ -128,7 +152,7 @@ class _Comparison:
             active_tokens=round(sum(others.values()) + tokens),
         )
 
-    def _best_change(self) -> changes.Change | None:
+    def _best_change(self) -> changes.PromptChange | None:
         entry, prefix = self.entry, self.prefix
         if prefix is None:
             return None
@@ -169,7 +193,7 @@ class _Comparison:
         )
         return is_cut
 
-    def _least_turn_tokens(self, earlier: Entry) -> int:
+    def _least_turn_tokens(self, earlier: IndexedPrompt) -> int:
         """Closer than its words alone, but too many where the client has shortened the answer."""
         if not self.added or self.added[0].role != "assistant":
             return 0
@@ -188,9 +212,14 @@ class _Comparison:
         held = sum(part.chars for part in changes.head(entry.parts)) * self.known.tokens_per_char
         return held, max(entry.tokens - (entry.sent_tokens - earlier.sent_tokens), 0)
 
-    def _moved(self) -> tuple[float, Entry | None] | None:
+    def _moved(self) -> tuple[float, IndexedPrompt | None] | None:
         """The tokens of the conversation's last prompt, where another replica served that."""
         entry, known, now_ns = self.entry, self.known, self.sent.start_ns
+        agent = entry.texts[0][: 3 * pieces.WIDTH] if changes.head(entry.parts) else b""
+        watched_from_ns = known.watched_from_ns or now_ns
+        is_watched = self.extended and self.extended.end_ns >= watched_from_ns and self.new_answers[:1] == [0]
+        if is_watched:
+            known.note_turn(agent, now_ns, after_a_gap=len(self.new_answers) > 1)
         if len(self.new_answers) < (2 if self.previous else 1):
             return None
         if elsewhere := self._continued_elsewhere():
@@ -198,20 +227,15 @@ class _Comparison:
             entry.conversation = earlier.conversation
             # No cache serves two models.
             return (self._tokens_in(earlier.chars, earlier)[0], earlier) if model == self.key[1] else None
-        # Unseen turns may be examples, or from before our start. A gap in a known conversation is neither.
-        agent = entry.texts[0][: 3 * pieces.WIDTH] if changes.head(entry.parts) else b""
-        watched_from_ns = known.watched_from_ns or now_ns
-        if self.extended and self.extended.end_ns >= watched_from_ns and self.new_answers[0] == 0:
-            known.spread_ns.pop(agent, None)
-            known.spread_ns[agent] = now_ns
-            if len(known.spread_ns) > _MOST_SPREAD_AGENTS:
-                del known.spread_ns[next(iter(known.spread_ns))]
-        elif self.previous or not watched_from_ns < now_ns - _WATCH_NS < known.spread_ns.get(agent, 0):
+        # A history that is all new to us may also be examples, or from before our start.
+        turns = known.turns.get(agent, _Turns())
+        has_arrived = not self.previous and watched_from_ns < now_ns - _WATCH_NS < turns.at_ns
+        if not (turns.are_spread and (is_watched or has_arrived)):
             return None
         chars = entry.chars - sum(part.chars for part in self.added[self.new_answers[-1] :])
         return self._tokens_in(chars, entry)[0], self.extended
 
-    def _continued_elsewhere(self) -> tuple[str, Entry] | None:
+    def _continued_elsewhere(self) -> tuple[str, IndexedPrompt] | None:
         here = len(self.entry.parts) - len(self.added)
         found = (
             (model, prompts.longest_prefix(self.entry))
@@ -239,7 +263,7 @@ class _Comparison:
             return 0, 0
         return self._tokens_in(found.chars, found.earlier)
 
-    def _tokens_in(self, chars: int, earlier: Entry) -> tuple[float, float]:
+    def _tokens_in(self, chars: int, earlier: IndexedPrompt) -> tuple[float, float]:
         """Of text that both prompts hold, and how far that may be off. The one that it fills more decides."""
         entry = self.entry
         if chars == earlier.chars and earlier.is_counted and entry.is_counted:
@@ -256,8 +280,8 @@ class _Comparison:
         least = min(max(chars / _ENGLISH_CHARS_PER_TOKEN, nearer.tokens - rest), tokens)
         return tokens, max(tokens - least, _DOUBT * min(chars, rest) * per_char)
 
-    def _is_usable(self, earlier: Entry) -> bool:
-        return earlier.end_ns >= (self.known.loaded_ns or 0)
+    def _is_usable(self, earlier: IndexedPrompt) -> bool:
+        return earlier.end_ns >= max(self.known.loaded_ns or 0, self.sent.engine_started_ns or 0)
 
     def _share(self, tokens: float) -> float:
         return round(min(tokens / self.entry.tokens, 1), 5)

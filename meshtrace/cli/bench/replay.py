@@ -51,7 +51,7 @@ def player(traffic: Traffic, url: str, model: str | None, timeout_s: float, *, a
     main = traffic.models[0]
     if model:
         models[main] = server.choose(model)
-    elif main not in models:
+    elif not models:
         served = ", ".join(server.models[:20]) or "none"
         raise InputError(
             f"the journal is for the model {main!r}, and the engine has {served}. "
@@ -101,8 +101,10 @@ def run(arguments: argparse.Namespace) -> int:
             runs.append(
                 figures.replayed(playing.play(journal, load, None, lambda: bars.advance(bar)), objectives)
             )
-        errors.print(terminal.text(f"{load:g}x: {'; '.join(runs[-1]['missed']) or 'done'}", "dim"))
-        return not runs[-1]["missed"]
+        last = runs[-1]
+        ending = "; ".join(last["missed"]) or (f"{last['failed']:,} failed" if last["failed"] else "done")
+        errors.print(terminal.text(f"{last['load']:g}x: {ending}", "dim"))
+        return not last["missed"]
 
     status, searches = 0, bool(objectives and not arguments.load)
     try:
@@ -133,7 +135,7 @@ def run(arguments: argparse.Namespace) -> int:
         inputs.print_json(results)
     else:
         terminal.show_paragraphs(terminal.console(), _paragraphs(results, arguments.output))
-    return status
+    return status or int(not any(one["latency_s"] for one in runs))
 
 
 def _objectives(traffic: Traffic, slo_s: float | None) -> dict[str, Objective]:
@@ -149,13 +151,14 @@ def _left_out(traffic: Traffic, models: Mapping[str, str]) -> Iterator[str]:
 
 def _paragraphs(results: Json, folder: Path) -> Iterator[RenderableType]:
     table = terminal.table(
-        "Load", ">Requests", ">Conversations", ">p50", ">p95", ">Cache hits", "Largest cause"
+        "Load", ">Requests", ">Failed", ">Conversations", ">p50", ">p95", ">Cache hits", "Largest cause"
     )
     for one in (results["recorded"], *results["runs"]):
         latency, hits = one["latency_s"], one["cache_hit_share"]
         table.add_row(
             f"{one['load']:g}x" if "load" in one else "recorded",
             f"{one['requests']:,}",
+            f"{one['failed']:,}",
             f"{one['conversations']:.1f}",
             *(units.seconds(latency[name]) if latency else "" for name in ("p50", "p95")),
             "" if hits is None else f"{hits:.0%}",

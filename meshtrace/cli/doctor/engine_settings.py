@@ -25,7 +25,7 @@ def settings_checks(
     if process:
         cpu = replace(cpu, usable_cores=process.usable_cores, physical_cores=process.physical_cores)
         cpu = replace(cpu, quota_cores=process.quota_cores)
-        held = [gpu for gpu in gpus if {*process.pids} & {*(gpu.process_bytes or ())}]
+        held = [gpu for gpu in gpus if {*process.pids} & {*(gpu.process_bytes or ())}] or [*gpus]
     sizes = [(gpu.memory_total_bytes, gpu.memory_used_bytes) for gpu in held]
     free = [total - used for total, used in sizes if total and used is not None]
     accelerated = process.accelerated if process else None
@@ -42,5 +42,6 @@ def settings_checks(
     if any(COMPLETE in facts.settings for facts in models.values()):
         yield Check("Settings", "ok", "they suit its hardware")
     else:
-        why = "its process is not seen from here" if models else "no model is loaded"
+        why = "it reads them from a file" if process else "its process is not seen from here"
+        why = why if models else "no model is loaded"
         yield Check("Settings", "absent", f"they cannot be judged, since {why}")

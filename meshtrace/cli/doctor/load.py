@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 
 from meshtrace import units
 from meshtrace.cli.doctor.check import Check, as_step
+from meshtrace.diagnosis import kv_memory
 from meshtrace.diagnosis.rule import instruction
 from meshtrace.discovery.engine_load import parse_load, read_totals
 from meshtrace.engines.engine import Engine
 from meshtrace.records.hardware import EngineLoad
 from meshtrace.records.model import ModelFacts
 
-_FULL_KV_SHARE = 0.9  # The next long prompt no longer fits.
 # These are judgements of what deserves a look.
 _MOST_FAILED_SHARE, _MOST_ABORTED_SHARE, _LEAST_HIT_SHARE, _MOST_QUEUE_SHARE = 0.01, 0.05, 0.5, 0.2
 _UNEVEN_RATIO, _UNEVEN_KV_GAP = 2, 0.3
@@ -42,6 +42,8 @@ def _replicas(page: str, label: str | None) -> dict[str, EngineLoad]:
 
 def _now(engine: Engine, facts: ModelFacts, load: EngineLoad, ranks: int) -> Iterator[Check]:
     if load.running is None:
+        if load.waiting is not None or load.kv_used_share is not None:
+            yield Check("Load", "absent", "its metrics have no count of the running calls")
         return
     running, waiting, kv_share = load.running, load.waiting or 0, load.kv_used_share
     calls = f"{running:.0f} running" + f" and {waiting:.0f} waiting" * (load.waiting is not None)
@@ -51,7 +53,7 @@ def _now(engine: Engine, facts: ModelFacts, load: EngineLoad, ranks: int) -> Ite
     if waiting and not running:
         finding = f"{calls}: the engine is starting, is stuck, or waits for another server"
         yield Check("Queue", "slow", finding, "look again in a minute, and then in the engine's log")
-    elif kv_share is not None and kv_share >= _FULL_KV_SHARE and not (waiting and every_slot):
+    elif kv_share is not None and kv_share >= kv_memory.FULL_SHARE and not (waiting and every_slot):
         held = engine.kv_tokens(facts)
         change = engine.change("kv_memory", held * max(growth, 1.1), facts) if held else None
         steps = [f"{instruction(change)}, if that much memory is free"] if change else []
@@ -62,9 +64,10 @@ def _now(engine: Engine, facts: ModelFacts, load: EngineLoad, ranks: int) -> Ite
         yield Check("KV cache", "slow", finding, _in_turn([*steps, replicas]), change or halved)
     elif waiting and every_slot:
         # More sequences must also fit in the KV cache.
-        slots = min(growth, _FULL_KV_SHARE / kv_share if kv_share else growth) * running / ranks
+        slots = min(growth, kv_memory.FULL_SHARE / kv_share if kv_share else growth) * running / ranks
         change = engine.change("slots", math.floor(slots), facts)
-        steps = [instruction(change)] if change else []
+        if_it_fits = ", if memory is free for each slot's context" * bool(engine.slot_bytes(facts))
+        steps = [instruction(change) + if_it_fits] if change else []
         yield Check("Queue", "slow", f"{calls}: every slot is taken", _in_turn([*steps, replicas]), change)
     elif waiting:  # No limit was seen, so those that run do not show what a replica can take.
         finding = f"{calls}: calls arrive faster than the engine starts on them"
@@ -104,7 +107,7 @@ def _preemptions(engine: Engine, facts: ModelFacts, load: EngineLoad) -> Iterato
     if load.preemptions:
         evicted = units.plural(load.preemptions, "sequence")
         finding = f"since it started, it has evicted {evicted} for lack of KV memory"
-        if (load.kv_used_share or 0) >= _FULL_KV_SHARE:  # That row has the fix.
+        if (load.kv_used_share or 0) >= kv_memory.FULL_SHARE:  # That row has the fix.
             yield Check("Preemptions", "note", finding)
             return
         held = engine.kv_tokens(facts)

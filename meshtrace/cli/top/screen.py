@@ -22,6 +22,7 @@ from meshtrace.json_fields import Json
 from meshtrace.records.activity import OpenRequest
 from meshtrace.records.codec import DecodeError
 from meshtrace.records.journal import Line, unix_time
+from meshtrace.records.timeline import FAILED_OUTCOMES
 from meshtrace.report import summary, wording
 from meshtrace.report.engines import Engines
 from meshtrace.report.requests import Requests
@@ -99,7 +100,7 @@ def _headline(now: Json | None, lines: Sequence[Line]) -> Iterator[str]:
         yield from ("No request has ended yet.", "", "")
         return
     latency, ended_at = now["latency_s"]["all_attempts"], _ended_at(lines[-1])
-    failed = sum(now["outcomes"].get(name, {}).get("count", 0) for name in ("error", "timeout"))
+    failed = sum(now["outcomes"].get(name, {}).get("count", 0) for name in FAILED_OUTCOMES)
     unexplained = now["unexplained"]["requests"]
     yield (
         f"The last {units.plural(latency['n'], 'request')}: p50 {units.seconds(latency['p50'])}, "

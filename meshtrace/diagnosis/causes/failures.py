@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from meshtrace.diagnosis.phase_interval import PhaseInterval
 from meshtrace.diagnosis.rule import Cause, Claims, Finding, Order, Proposal, Rule
+from meshtrace.engines.options import rounded_up
 from meshtrace.records.failures import Failure
-from meshtrace.records.timeline import APP_PHASES, IN_PROCESS
+from meshtrace.records.model import SettingChange
+from meshtrace.records.timeline import APP_PHASES, FAILED_OUTCOMES, IN_PROCESS
 from meshtrace.records.verdict import ActionKind, Evidence, Provenance
 
 
@@ -54,6 +56,15 @@ _MEANINGS = {
     "kv_cache": _Meaning(
         "the calls in progress filled the context that they share",
         "Send {server} fewer long calls at once, or give the engine a larger context",
+    ),
+    "batch_size": _Meaning(
+        "the text does not fit in one step of the engine",
+        "Send shorter texts, or give the engine at {server} a larger physical batch size",
+    ),
+    "tool_parser": _Meaning(
+        "the engine was started without a parser for tool calls",
+        "Start the engine at {server} with --enable-auto-tool-choice and the --tool-call-parser for {model}",
+        "setting",
     ),
     "loading": _Meaning(
         "the model is still loading", "Send calls to {server} only once its /health route answers 200"
@@ -112,7 +123,7 @@ class CallFailed(Rule):
     def claim(self, interval: PhaseInterval) -> float:
         span = interval.span
         gave_up = span.outcome == "timeout" and span.error_type not in _MEANINGS  # The engine may be slow.
-        return bool(span.call) and span.outcome in ("error", "timeout") and not gave_up
+        return bool(span.call) and span.outcome in FAILED_OUTCOMES and not gave_up
 
     def subject(self, interval: PhaseInterval) -> object:
         return interval.model, interval.span.error_type, _failure(interval).reason
@@ -146,12 +157,23 @@ def remedy(action: str, interval: PhaseInterval) -> Proposal:
     failure, meaning = _failure(interval), _meaning(interval)
     if failure.reason == "context":
         needed = max(failure.prompt_tokens or 0, (interval.served.context_tokens or 0) + 1)
-        if change := interval.change("context", needed):
+        with_answer = interval.change("context", needed + (failure.output_tokens or 0))
+        if change := with_answer or interval.change("context", needed):
             return Proposal(action, _sizes(failure) or meaning.what).by_setting(change)
         if (most := interval.facts.trained_tokens) and needed > most:
             return Proposal(action, f"Shorten the prompt: the model cannot hold more than {most:,} tokens")
+    elif change := _more_room(failure, interval):
+        return Proposal(action, meaning.what).by_setting(change)
     model = interval.call.model if interval.call else ""
     return Proposal(action, meaning.advice.format(server=_target(interval), model=model), kind=meaning.kind)
+
+
+def _more_room(failure: Failure, interval: PhaseInterval) -> SettingChange | None:
+    if failure.reason == "batch_size" and failure.prompt_tokens:
+        return interval.change("batch_size", rounded_up(failure.prompt_tokens))
+    if failure.reason == "kv_cache" and (tokens := interval.served.context_tokens):
+        return interval.change("kv_memory", tokens + 1)
+    return None
 
 
 def _target(interval: PhaseInterval) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from meshtrace import units
-from meshtrace.diagnosis import gpu_prompt, gpu_step
+from meshtrace.diagnosis import gpu_prompt, gpu_step, tuning
 from meshtrace.diagnosis.causes import gpu_decode, gpu_prefill, sampling
 from meshtrace.diagnosis.phase_interval import PhaseInterval
 from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Order, Proposal, Rule
+from meshtrace.engines.options import COMPLETE
 from meshtrace.models.memory import OVERHEAD_BYTES
 from meshtrace.performance.estimate import Estimate
 from meshtrace.performance.shares import clamp, ramp
@@ -150,6 +151,9 @@ class HostOverhead(Rule):
         if change := interval.change("graphs"):
             text = "each kernel is launched on its own, and the GPU waits in between"
             yield claims.removal("fewer_launches", text, "modelled").by_setting(change)
+        elif "graphs" in engine.options and COMPLETE not in interval.facts.settings:
+            text = "Check that the engine runs with CUDA graphs: not all of its settings could be read"
+            yield Proposal("fewer_launches", text, kind=None)
         elif engine.batches or engine.offloads_to_cpu:  # Such engines replay CUDA graphs by default.
             text = "Run the engine on a CPU with faster cores: one of them sets the pace, not the GPU"
             yield claims.removal("faster_host", text, "modelled", 1 / 3).of_kind("hardware")
@@ -166,13 +170,16 @@ def _onto_the_gpu(claims: Claims, otherwise: str) -> Iterator[Proposal]:
     removal = claims.removal("fit_on_gpu", otherwise, "modelled")
     if interval.phase == "decode":
         removal = gpu_decode.down_to_stock(claims, "fit_on_gpu", otherwise)
-    free_bytes = (gpu.free_bytes or 0) * len(gpu.uuids) if gpu else 0
+    free_bytes = (gpu and gpu.all_free_bytes) or 0
     if change := interval.change("gpu_layers", free_bytes):
         missing_bytes = (interval.facts.stored_bytes or 0) * (1 - (interval.conditions.gpu_share or 1))
         moved = clamp((free_bytes - OVERHEAD_BYTES["hbm"]) / missing_bytes) if missing_bytes else 1
         savings = {at: Estimate(*(moved * one for one in saving)) for at, saving in removal.savings.items()}
         text = "the GPU has free memory for more of the model"
         yield Proposal("more_gpu_layers", text, savings, removal.basis).by_setting(change)
+    used_tokens = interval.prompt_tokens + interval.answer_tokens
+    if fault := tuning.oversized_context(interval.engine, interval.served, free_bytes, used_tokens):
+        yield Proposal("context", fault.reason, removal.savings, removal.basis).by_setting(fault.change)
     yield removal.of_kind("tradeoff")
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from meshtrace import units
+from meshtrace.diagnosis import kv_memory
 from meshtrace.diagnosis.phase_interval import PhaseInterval
 from meshtrace.diagnosis.rival_actions import move
 from meshtrace.diagnosis.rivals import RivalRule, with_untraced
@@ -18,8 +19,6 @@ from meshtrace.units import NS_PER_S
 
 # A count of bytes gives tokens, and a short prompt gives a long one's rate, only to within this factor.
 _PROMPT_TIME_MARGIN = 2
-# With its KV cache this full, an engine has no room for another sequence.
-_FULL_KV_SHARES = (0.7, 0.9)
 # With fewer prompt tokens in a step, reading the weights binds it, and all prompts get slower.
 _SMALLEST_CHUNK_TOKENS = {"cpu": 64, "gpu": 512}
 
@@ -124,7 +123,7 @@ def _had_a_slot(wait: PhaseInterval) -> float:
     load, ahead = wait.conditions.load, wait.call.callers_ahead if wait.call else 0
     if not wait.engine.batches or max(ahead, load.running or 0) >= (wait.facts.slots or float("inf")):
         return 0
-    return 1 - ramp(load.kv_used_share or 0, *_FULL_KV_SHARES)
+    return 1 - kv_memory.lacks_room(load.kv_used_share or 0)
 
 
 def _unseen_while_waiting(interval: PhaseInterval) -> float:
@@ -211,7 +210,7 @@ class KvPreemption(Rule):
             return 0
         if interval.phase == "engine_queue":
             return interval.left * (
-                1 if load.kv_used_share is None else ramp(load.kv_used_share, *_FULL_KV_SHARES)
+                1 if load.kv_used_share is None else kv_memory.lacks_room(load.kv_used_share)
             )
         if call.rhythm:
             return max(interval.stall_share - interval.stalled, 0)
@@ -249,7 +248,8 @@ class KvPreemption(Rule):
             text = "Give the engine enough memory for the KV caches of all its sequences"
             yield claims.removal("more_kv_memory", text, "modelled").of_kind("hardware")
         if change := interval.change("kv_type"):
-            yield Proposal("smaller_kv_cache", "twice as many tokens then fit").by_setting(change)
+            text = "in 8 bits, the KV cache holds twice the tokens. Check the answers' quality"
+            yield Proposal("smaller_kv_cache", text).by_setting(change).of_kind("tradeoff")
 
 
 RULES = (PrefillInterference(), KvPreemption())

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from meshtrace import units
+from meshtrace.diagnosis import kv_memory
 from meshtrace.diagnosis.causes.waiting import Overload
 from meshtrace.diagnosis.phase_interval import PhaseInterval
 from meshtrace.diagnosis.rival_actions import about_the_culprit
@@ -16,7 +17,7 @@ from meshtrace.performance.shares import clamp, ramp
 from meshtrace.records.verdict import Domain, Evidence
 
 # Both are means over the wait, in which sequences end and others begin.
-_FULL_KV_SHARES = (0.85, 0.95)
+_FULL_KV_SHARES = (kv_memory.FULL_SHARE - 0.05, kv_memory.FULL_SHARE + 0.05)
 _FREE_SLOT_SHARES = (0.95, 0.8)
 _UNSEEN_GROWTH = 1.5  # Where the free memory cannot be seen, a step that is likely to fit.
 
@@ -51,13 +52,9 @@ class KvCacheFull(Overload):
 
     def domain(self, interval: PhaseInterval) -> Domain:
         gpu, processor = interval.conditions.gpu, interval.conditions.processor
-        return (
-            "dram"
-            if processor == "cpu" or (gpu and gpu.unified)
-            else "hbm"
-            if processor == "gpu"
-            else "unknown"
-        )
+        if processor == "cpu" or (gpu and gpu.unified):
+            return "dram"
+        return "hbm" if processor == "gpu" else "unknown"
 
     def explain(self, claims: Claims) -> Finding:
         load, slots = claims.main.conditions.load, claims.main.facts.slots

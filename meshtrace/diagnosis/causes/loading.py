@@ -129,9 +129,12 @@ def _as_before(interval: PhaseInterval) -> SettingChange | None:
         return None
     ((name, before),) = interval.call.options_before.items()
     now = interval.call.options.get(name)
-    larger = before.isdigit() and (now is None or (now.isdigit() and int(before) > int(now)))
-    holds_it = name != "num_ctx" or (larger and int(before) > interval.prompt_tokens + interval.answer_tokens)
-    return SettingChange(name, now, before) if larger and holds_it else None
+    if not before.isdigit() or not (now is None or (now.isdigit() and int(before) > int(now))):
+        return None
+    if name != "num_ctx":
+        return SettingChange(name, now, before) if interval.call.protocol in (None, "ollama") else None
+    needed = max(interval.prompt_tokens + interval.answer_tokens + 1, interval.served.context_tokens or 0)
+    return interval.change("exact_context", int(before)) if int(before) >= needed else None
 
 
 def _by_options(claims: Claims) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from meshtrace import units
+from meshtrace.diagnosis import kv_memory, tuning
 from meshtrace.diagnosis.phase_interval import PhaseInterval
 from meshtrace.diagnosis.rival_actions import about_the_culprit, callers, more_replicas
 from meshtrace.diagnosis.rivals import RivalRule, with_untraced
@@ -19,7 +20,6 @@ from meshtrace.records.verdict import Evidence
 
 # A sequence on a CPU adds between these shares of a lone step: its arithmetic is its own.
 _CPU_COST_OF_A_SEQUENCE = (0.3, 1.5)
-_ROOMY_KV_SHARE = 0.7  # Above this, further sequences would not fit.
 
 
 class Overload(RivalRule):
@@ -110,25 +110,31 @@ def _had_the_engine_to_itself(wait: PhaseInterval) -> bool:
 
 def _more_slots(claims: Claims) -> Iterator[Proposal]:
     interval = claims.main
-    count = math.ceil(callers(interval))
-    change = interval.change("slots", count)
+    count, gpu = math.ceil(callers(interval)), interval.conditions.gpu
+    fault = tuning.more_slots(interval.engine, interval.served, count, gpu.all_free_bytes if gpu else None)
+    if fault is None:
+        return
+    slots = int(proposed) if (proposed := fault.change.proposed or "").isdecimal() else count
     savings = {
-        one.interval.index: saving for one in claims if (saving := _with_a_slot(one.interval, one.share))
+        one.interval.index: saving
+        for one in claims
+        if (saving := _with_slots(one.interval, one.share, slots))
     }
-    has_room = (interval.conditions.load.kv_used_share or 0) < _ROOMY_KV_SHARE
+    has_room = (interval.conditions.load.kv_used_share or 0) < kv_memory.ROOMY_SHARE
     # A CPU gains little from a batch, so there a slot must help even at the worst.
     gain = sum(one.expected if interval.device else one.low for one in savings.values())
-    if change and has_room and gain > 0:
-        reason = f"{count} calls came at once" if change.proposed == str(count) else "calls had to take turns"
-        yield Proposal("more_slots", reason, savings, "modelled").by_setting(change)
+    if has_room and gain > 0:
+        yield Proposal("more_slots", fault.reason, savings, "modelled").by_setting(fault.change)
 
 
-def _with_a_slot(wait: PhaseInterval, share: float) -> Estimate | None:
+def _with_slots(wait: PhaseInterval, share: float, slots: int) -> Estimate | None:
     """The wait would go, less what sharing each step would cost."""
-    step_s, device, joining = wait.step_s, wait.device, callers(wait) - 1
+    step_s, device, joining = wait.step_s, wait.device, min(callers(wait), slots) - 1
     if not step_s or wait.conditions.processor == "unknown":
         return None
     running = wait.step.batch if wait.facts.slots is None else wait.facts.slots
+    if slots < callers(wait):  # A queue remains, and drains that much faster.
+        share *= max(1 - running / slots, 0)
     if device and wait.facts.step_bytes:
         now, crowded = (Step(wait.facts, wait.context_tokens, batch) for batch in (running, joining + 1))
         crowded_s = changed_step_s(step_s, (now, device), (crowded, device))

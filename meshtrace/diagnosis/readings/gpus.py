@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
 
+from meshtrace.diagnosis.readings.placement import uses_many_cores
 from meshtrace.diagnosis.readings.window import Window, mean
 from meshtrace.records.conditions import Conditions, GpuConditions, IdleGpu, Neighbour
 from meshtrace.records.gpu_layout import GpuLayout
@@ -21,7 +22,6 @@ _NEIGHBOUR_BUSY_SHARE = 0.1
 _LOADED_LINK_BYTES_PER_S = 2e8
 _LOADED_BUSY_SHARE = 0.7
 _ENGINE_BYTES = 1e9  # A driver context, scratch buffers and a small KV cache.
-_CPU_ENGINE_CORES = 1.5  # An engine on one GPU spins one core while it waits.
 _FASTEST_FIRST: tuple[PeerPath, ...] = ("nvlink", "pcie", "host")
 _LEAST_WORKING_BYTES = 2**28  # A CUDA context takes more. A desktop's programs hold less, or give no size.
 
@@ -99,7 +99,7 @@ def hold_nothing(window: Window, facts: ModelFacts) -> bool:
     process, gpus = window.engine_process, [gpu for sample in window.around for gpu in sample.gpus]
     if not (process and gpus and facts.step_bytes):
         return False
-    if process.accelerated is not False and (window.engine_rate("cpu_s") or 0) < _CPU_ENGINE_CORES:
+    if process.accelerated is not False and not uses_many_cores(window):
         return False  # It may use a GPU that cannot be read.
     least_bytes = facts.step_bytes * (facts.gpu_share or 1) / 2 / len(window.around[-1].gpus or gpus)
     return all(

@@ -41,7 +41,7 @@ def place(facts: ModelFacts, window: Window | None) -> Placement:
         share = facts.gpu_share or _resident_share(process, held, facts)
         if share is not None and share < _CONTEXT_ONLY_SHARE:
             return Placement("cpu")
-        if share is None and _uses_many_cores(window) and _all_idle(held, window):
+        if share is None and uses_many_cores(window) and _all_idle(held, window):
             return Placement("unknown")  # The driver gives no sizes, and it may hold only a context.
         return Placement("gpu", held, share)
     if facts.gpu_share:
@@ -100,7 +100,7 @@ def _by_behaviour(
         return Placement("unknown")
     if process.accelerated is False:
         return Placement("cpu")
-    many_cores, fitting = _uses_many_cores(window), _only_fit(gpus, facts)
+    many_cores, fitting = uses_many_cores(window), _only_fit(gpus, facts)
     if process.accelerated:
         return Placement("unknown") if many_cores else Placement("gpu", fitting)
     # Its descriptors are hidden. Workers that drive several GPUs spin many cores too.
@@ -116,7 +116,7 @@ def _by_behaviour(
     return Placement("unknown")
 
 
-def _uses_many_cores(window: Window) -> bool:
+def uses_many_cores(window: Window) -> bool:
     return (window.engine_rate("cpu_s") or 0) >= _CPU_ENGINE_CORES
 
 

@@ -17,7 +17,7 @@ from meshtrace.export.names import Metric, Point
 from meshtrace.export.otlp import variables
 from meshtrace.export.otlp.sender import SCOPE, Sender, encodable_values
 from meshtrace.export.shipper import Shipper
-from meshtrace.export.sink import Sink, Wait
+from meshtrace.export.sink import FlushWait, Sink
 from meshtrace.export.totals import Series, Snapshot, Totals
 from meshtrace.settings import OtlpTarget
 
@@ -44,7 +44,7 @@ class OtlpMetrics(Sink):
         self._sent_changes = 0
         self._shipper = Shipper("otlp-metrics", self._ship, variables.interval_s("metrics"))
 
-    def ask_to_flush(self) -> Wait:
+    def ask_to_flush(self) -> FlushWait:
         return self._shipper.ask_to_flush()
 
     def undelivered(self) -> str:

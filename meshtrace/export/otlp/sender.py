@@ -95,15 +95,15 @@ def problem_with(target: OtlpTarget) -> str:
     return "" if sender.export(empty) else sender.receipt.problem
 
 
-def encodable(value: Any) -> Any:
+def without_surrogates(value: Any) -> Any:
     """Protobuf refuses a lone surrogate, and with it the whole batch."""
     if isinstance(value, str):
         return value if value.isascii() else value.encode(errors="replace").decode()
-    return list(map(encodable, value)) if isinstance(value, (list, tuple)) else value
+    return list(map(without_surrogates, value)) if isinstance(value, (list, tuple)) else value
 
 
 def encodable_values(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: encodable(value) for key, value in attributes.items()}
+    return {key: without_surrogates(value) for key, value in attributes.items()}
 
 
 def _is_not_our_export(_: logging.LogRecord) -> bool:

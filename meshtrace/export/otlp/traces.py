@@ -12,9 +12,9 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 from meshtrace import faults, units
 from meshtrace.export.attributes import describe
 from meshtrace.export.otlp import variables
-from meshtrace.export.otlp.sender import SCOPE, Sender, encodable, encodable_values
+from meshtrace.export.otlp.sender import SCOPE, Sender, encodable_values, without_surrogates
 from meshtrace.export.shipper import Shipper
-from meshtrace.export.sink import Sink, Wait
+from meshtrace.export.sink import FlushWait, Sink
 from meshtrace.records.verdict import FinishedRequest
 from meshtrace.settings import OtlpTarget
 
@@ -43,7 +43,7 @@ class OtlpTraces(Sink):
             if report.trace.sampled:
                 self._add(report)
 
-    def ask_to_flush(self) -> Wait:
+    def ask_to_flush(self) -> FlushWait:
         return self._shipper.ask_to_flush()
 
     def undelivered(self) -> str:
@@ -69,7 +69,7 @@ class OtlpTraces(Sink):
         for number, span in enumerate(describe(report, self._bundle)):
             parent = SpanContext(trace_id, span.parent_id or 0, remote and not number, _SAMPLED)
             yield ReadableSpan(
-                encodable(span.name),
+                without_surrogates(span.name),
                 SpanContext(trace_id, span.span_id, False, _SAMPLED, state),
                 parent if span.parent_id else None,
                 self._resource,

@@ -245,7 +245,6 @@ class _Instance(_Device):
             clock_share=card.clock_share,
             throttle=card.throttle,
             partitioned=True,
-            card_share=share,
         )
         return self._with_processes(reading)
 

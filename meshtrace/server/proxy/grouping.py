@@ -85,12 +85,12 @@ class Groups:
             self._end(group)
 
     def _tool_loop_of(self, body: bytes, session: str | None) -> Group | None:
-        answer = tool_loop.answer_in(body) if self._by_key else None
-        group = answer and self._find((session, key) for key in answer.keys)
-        if not (answer and group):
+        results = tool_loop.results_in(body) if self._by_key else None
+        group = results and self._find((session, key) for key in results.keys)
+        if not (results and group):
             return None
         self._unlist(group, group.tool_keys)
-        if answer.may_be_a_person and time.monotonic() - group.replied_at > _FASTEST_PERSON_S:
+        if results.may_be_a_person and time.monotonic() - group.replied_at > _FASTEST_PERSON_S:
             self._end_later(group)
             return None
         return group
@@ -115,7 +115,8 @@ class Groups:
         )
 
     def _find(self, keys: Iterable[Hashable]) -> Group | None:
-        listed = (group for key in keys for group in self._by_key.get(key, ()))
+        """The newest, since a turn that was regenerated has the same prompt as the abandoned one."""
+        listed = (group for key in keys for group in reversed(self._by_key.get(key, ())))
         return next((group for group in listed if not group.request.end_ns), None)
 
     def _list(self, group: Group, held: set[Hashable], keys: Iterable[Hashable]) -> None:

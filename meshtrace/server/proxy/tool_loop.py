@@ -27,7 +27,7 @@ _TOOLS_FOR_A_PERSON = frozenset(
 )
 
 
-class Answer(NamedTuple):
+class ToolResults(NamedTuple):
     keys: Sequence[Hashable]  # The call that asked for the tools is listed under one of these.
     may_be_a_person: bool  # A user's message follows the results, or the tool was a question.
 
@@ -39,7 +39,7 @@ class _Prompt(msgspec.Struct):
     input: list[msgspec.Raw] = []  # The Responses API's.
 
 
-def answer_in(body: bytes) -> Answer | None:
+def results_in(body: bytes) -> ToolResults | None:
     """None unless a tool's result follows the model's last turn."""
     messages = _messages(body) if _RESULT.search(body) else []
     after: list[Json] = []
@@ -64,11 +64,18 @@ def answer_in(body: bytes) -> Answer | None:
     # Ollama's clients send no ids, so their call is known by the prompt that came before it.
     keys = [*(one.encode() for one in ids if one), *_prompt_key(messages[:start])]
     user_spoke = any(one.get("role") == "user" for one in after[: after.index(results[0])])
-    return Answer(keys, user_spoke or not _TOOLS_FOR_A_PERSON.isdisjoint(asked))
+    user_spoke = user_spoke or _ends_with_typed_text(results[0])
+    return ToolResults(keys, user_spoke or not _TOOLS_FOR_A_PERSON.isdisjoint(asked))
+
+
+def _ends_with_typed_text(message: Json) -> bool:
+    """Anthropic's protocol has results and a person's words in one message. Agents put their own in tags."""
+    last = (children(message, "content") or [{}])[-1] if message.get("role") == "user" else {}
+    return last.get("type") == "text" and not str(last.get("text")).lstrip().startswith("<")
 
 
 def key_of(body: bytes) -> list[Hashable]:
-    """What `answer_in` will find this call by, so that its body need not be kept."""
+    """What `results_in` will find this call by, so that its body need not be kept."""
     return _prompt_key(_messages(body))
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshtrace import limits
-from meshtrace.calls.prompts.index import Entry, ModelPrompts, match
+from meshtrace.calls.prompts.index import IndexedPrompt, ModelPrompts, match
 from meshtrace.calls.prompts.reuse import PromptComparer, PromptHistory, SentPrompt
 from meshtrace.protocols import pieces, prompt_parts
 from meshtrace.protocols.prompt_parts import DigestCache
@@ -123,7 +123,9 @@ PROMPTS = st.lists(st.lists(MESSAGES, min_size=1, max_size=6), min_size=2, max_s
 
 @given(PROMPTS)
 def test_the_longest_prefix_is_that_of_a_search_through_all(prompts):
-    entries = [Entry(tuple(map(prompt_parts.read_message, one)), at + 1, 0) for at, one in enumerate(prompts)]
+    entries = [
+        IndexedPrompt(tuple(map(prompt_parts.read_message, one)), at + 1, 0) for at, one in enumerate(prompts)
+    ]
     held = ModelPrompts()
     for entry in entries[1:]:
         held.add(entry)

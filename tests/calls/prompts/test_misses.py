@@ -173,6 +173,17 @@ def test_a_conversation_from_yesterday_is_no_miss(counts):
     assert (call.cache.hit_tokens <= 1, call.cache.miss_tokens, call.reuse.conversation) == (True, 0, 1)
 
 
+def test_what_an_engine_lost_by_a_restart_is_no_miss(counts):
+    engine, chats = CachingEngine(counts), ([], [])
+    for chat in chats * 2:
+        engine.chat(chat, 600)
+    engine.held.clear()
+    engine.client.known["engine_started_ns"] = round((engine.client.now_s + 1) * 1e9)
+    assert [missed(engine.chat(chat)) for chat in chats] == [0, 0]
+    engine.held.clear()
+    assert missed(engine.chat(chats[0])) > 1000
+
+
 def test_an_engine_that_reports_its_hits_had_none_where_it_reports_none():
     client, asked = Client(), {"messages": [said("user", RULES)]}
     usages = [{}, {}, {"prompt_tokens_details": {"cached_tokens": 592}}, {}]
@@ -229,8 +240,10 @@ def test_turns_that_go_to_each_replica_in_turn_have_moved(counts, one_analyser):
     second = CachingEngine(counts, client=first.client if one_analyser else None, url="http://other")
     chat = [said("system", RULES)]
     first.chat([])
-    calls = [(first, second)[turn % 2].chat(chat, 900 - 120 * turn) for turn in range(5)]
-    assert [call.cache.reason for call in calls[2::2]] == ["moved"] * 2
+    calls = [(first, second)[turn % 2].chat(chat, 900 - 80 * turn) for turn in range(9)]
+    assert [call.cache.reason for call in calls[2 if one_analyser else 6 :: 2]] == ["moved"] * (
+        4 if one_analyser else 2
+    )
     assert first_action(first)[1].id == "session_affinity"
 
 
@@ -246,9 +259,24 @@ def test_unseen_turns_have_moved_only_where_the_agent_s_conversations_are_known_
     here.client.now_s += 3600
     assert arrives(RULES) is None  # They may be examples.
     chat = [said("system", RULES)]
-    for replica in (here, there, here):
+    for replica in (here, *(there, here) * 3):
         replica.chat(chat)
     assert (arrives(RULES), arrives(prose(100))) == ("moved", None)
+
+
+def test_an_answer_that_the_app_wrote_itself_has_not_moved(counts):
+    engine, chat = CachingEngine(counts), [said("system", RULES)]
+    for turn in range(12):
+        if turn % 4 == 1:
+            chat += [said("user", prose(900)), said("assistant", "Ok, I have read those files.")]
+        assert not missed(engine.chat(chat))
+
+
+def test_a_history_that_was_summarised_is_no_miss(counts):
+    engine, chat = CachingEngine(counts), []
+    for _ in range(20):
+        engine.chat(chat)
+    assert not missed(engine.chat([said("user", prose(100)), *chat[-7:]]))
 
 
 def test_examples_from_a_pool_never_move(counts):
