@@ -38,6 +38,7 @@ class Engine:
     timed_by: Literal["replies", "native_replies", "metrics"] | None = None  # Gives the exact phases.
     fixed_cost_s = 0.0  # What a call usually spends before its prefill, with no wait.
 
+    default_slots: tuple[int, ...] = ()  # Where they depend on the device, and it does not say.
     batches = False  # With default settings, it decodes several calls in one step.
     serves_in_turn = False  # With default settings, it serves one call at a time.
     offloads_to_cpu = False  # Layers that do not fit on the GPU run on the CPU, and are not uploaded.

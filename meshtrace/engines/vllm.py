@@ -94,6 +94,7 @@ class Vllm(Engine):
     }
     replica_label = "engine"
     timed_by = "metrics"
+    default_slots = (128, 256, 1024)
     batches = claims_memory_at_start = streams_by_step = True
     free_extras = ("no_top_k", "mirostat", "dry")
 

@@ -187,12 +187,14 @@ def step_cost(step: Step, device: Device, constants: Constants = FITTED) -> Step
     latency_s = step.layers * constants.all_reduce_s * math.log2(device.exchanging_gpus(step.facts))
     sending_s = (step.exchanged_tokens or step.batch) * token_exchange_s(step, device) / _SMALL_MESSAGE_SHARE
     arithmetic_s = 2 * step.active_weights / (rate * constants.operations_per_byte * clock)
+    # No link has less latency than NVLink, so there it is a fixed cost, as it is where the link is not known.
+    link_latency_s = 0 if device.link in (None, "nvlink") else latency_s
     return StepCost(
         hbm_s=hbm_bytes / rate * _starved_by_clock(clock) / _starved_by_clock(1),
         dram_s=weights * device.cpu_share / dram_rate,
-        fixed_s=(step.layers * constants.layer_s + (0 if device.link else latency_s)) / clock,
+        fixed_s=(step.layers * constants.layer_s + latency_s - link_latency_s) / clock,
         batch_s=max(step.batch - 1, 0) * (constants.sequence_s + arithmetic_s),
-        exchange_s=latency_s / clock + sending_s if device.link else 0,
+        exchange_s=link_latency_s / clock + sending_s,
     )
 
 

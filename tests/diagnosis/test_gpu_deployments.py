@@ -477,3 +477,54 @@ def test_any_mix_of_layout_and_readings_gives_parts_that_sum_to_the_request(seed
         assert all(part.seconds >= 0 for part in found.breakdown)
         assert seconds(found).total() == pytest.approx(sum(stages.values()))
         assert all(one.saves_s <= sum(stages.values()) + 1e-9 for one in found.actions if one.saves_s)
+
+
+ONE_CALL = EngineLoad(running=1)
+
+
+def test_a_neighbour_on_a_card_that_the_engine_does_not_work_on_takes_nothing():
+    own, other = cards(2)
+    holders = {"process_bytes": {PID: 30 * 10**9, 7: 5 * 10**9}, "process_names": {7: "trainer"}}
+    gpus = replace(own, process_busy={PID: 0.9}), replace(other, process_busy={7: 0.8}, **holders)
+    assert not seconds(judge(served("vllm serve m -dp 2"), gpus, 31, ONE_CALL))["gpu_contention"]
+
+
+def test_a_neighbour_takes_no_more_of_a_prefill_than_the_card_s_arithmetic_leaves():
+    gpus = rtx_4090(**TWO_HOLDERS, process_busy={PID: 0.9, 7: 0.6})
+    prompt = {"load": ONE_CALL, "input_tokens": 8000}
+    fast, slow = (
+        judge(served("vllm serve m", LLAMA_8B), gpus, stages={"prefill": s}, **prompt) for s in (0.9, 3)
+    )
+    assert seconds(fast)["gpu_contention"] < 0.1 and slow.cause == "gpu_contention"
+
+
+def test_a_batch_that_stays_at_a_default_size_waits_for_slots():
+    facts = served("vllm serve m", LLAMA_8B, KV_PAGE % 0.9)
+    assert queued(facts, running=256, waiting=192, kv_used_share=0.96).cause == "overload"
+    assert queued(facts, running=231, waiting=192, kv_used_share=0.96).cause == "kv_cache_full"
+
+
+def test_weights_that_were_left_in_the_host_s_memory_are_not_slow_kernels():
+    facts = served("vllm serve m --cpu-offload-gb 4", LLAMA_8B)
+    assert not seconds(judge(facts, rtx_4090(pcie_rx_bytes_per_s=None), 200, ONE_CALL))["inefficient_kernels"]
+
+
+@pytest.mark.parametrize(("count", "is_proposed"), [(4, True), (8, False)])
+def test_tensor_parallel_is_proposed_only_where_the_cards_divide_the_heads(count, is_proposed):
+    facts = served(f"vllm serve m -pp {count}", replace(QWEN_7B, kv=(KvLayers(57_344, heads=4),)))
+    found = judge(facts, cards(count, "nvlink"), 33, ONE_CALL)
+    assert ("tensor_parallel" in [one.id for one in found.actions]) == is_proposed
+
+
+def test_a_healthy_tensor_parallel_group_on_nvlink_has_nothing_to_fix():
+    gpus = cards(8, "nvlink", name="NVIDIA H100 80GB HBM3", peak_gb_s=3350, busy=0.97)
+    assert (
+        judge(served("vllm serve m -tp 8", LLAMA_8B), gpus, 3.4, ONE_CALL).actions[0].id == "nothing_to_fix"
+    )
+
+
+@pytest.mark.parametrize(("name", "is_throttled"), [("Tesla T4", False), ("NVIDIA A40", True)])
+def test_a_card_that_is_powered_by_its_slot_runs_far_below_its_boost_clock_by_design(name, is_throttled):
+    gpus = cards(name=name, busy=1, throttle="power_cap", clock_share=0.45)
+    found = judge(served("vllm serve m"), gpus, load=ONE_CALL, stages={"prefill": 5}, input_tokens=8000)
+    assert bool(seconds(found)["gpu_throttled"]) == is_throttled

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from meshtrace import units
-from meshtrace.diagnosis import gpu_step
+from meshtrace.diagnosis import gpu_prompt, gpu_step
 from meshtrace.diagnosis.phase_interval import PhaseInterval
 from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Order, Proposal, Rule
 from meshtrace.performance.shares import clamp, ramp
@@ -95,6 +95,9 @@ def _by_the_driver(interval: PhaseInterval, theirs: float) -> float:
     step_s, device, most = interval.left_step_s, interval.device, clamp(theirs)
     if interval.phase == "decode" and step_s and device and interval.facts.step_bytes:
         most = clamp(1 - expected_step_s(interval.step, device).low / step_s, 0, most)
+    elif interval.phase == "prefill" and interval.left and (token_s := gpu_prompt.least_token_s(interval)):
+        fastest_s = interval.evaluated_tokens * token_s
+        most = clamp(1 - fastest_s / (interval.duration_s * interval.left), 0, most)
     return interval.lost_share(most, 0, most)
 
 

@@ -107,6 +107,8 @@ class InefficientKernels(_InGpuMemory):
             return 0
         if interval.device and interval.device.exchanging_gpus(interval.facts) > 1:
             return 0  # So does a card that waits for another.
+        if interval.engine.claims_memory_at_start and interval.engine.count("gpu_layers", interval.facts):
+            return 0  # And one that fetches the weights that it was told to leave in the host's memory.
         alone = ramp(interval.step.batch, 2, 1.2)
         return gpu_step.kernels(interval).excess * alone * ramp(gpu.busy, *_BUSY_SHARES)
 
@@ -175,8 +177,10 @@ def _share_each_layer(claims: Claims) -> Iterator[Proposal]:
     if not (layout and gpu) or layout.pipeline == 1 or layout.cards_per_call != len(gpu.uuids):
         return
     cards = layout.cards_per_call
-    # Attention heads divide evenly only among a power of two.
-    if cards.bit_count() > 1 or not (change := claims.main.change("tensor_parallel", cards)):
+    # The cards must divide the attention heads, which are a multiple of the KV heads, and nearly always even.
+    kv_heads = [group.heads for group in claims.main.facts.kv]
+    is_even = cards == 2 or (kv_heads and all(heads and heads % cards == 0 for heads in kv_heads))
+    if not is_even or not (change := claims.main.change("tensor_parallel", cards)):
         return
     savings: dict[int, Estimate] = {}
     for interval, _, _ in claims:

@@ -14,6 +14,8 @@ from meshtrace.records.verdict import Evidence
 # Data-centre cards run at their power cap by design, down to a little over half of the boost clock.
 # Heat and the hardware brake are faults.
 _THROTTLED_CLOCK_SHARES = {"power_cap": (0.6, 0.45), "thermal": (0.9, 0.75), "hardware": (0.9, 0.75)}
+# These draw their 75 W from the slot alone, so their base clock is under 40% of the boost clock.
+_SLOT_POWERED, _SLOT_POWERED_CLOCK_SHARES = ("T4", "L4"), (0.37, 0.25)
 _REASONS = {"power_cap": "its power cap", "thermal": "heat", "hardware": "the hardware brake"}
 
 
@@ -35,7 +37,10 @@ class GpuThrottled(Rule):
         gpu = interval.conditions.gpu
         if gpu is None or not gpu.throttle or not gpu.clock_share:
             return 0
-        fallen = gpu.throttled_share * ramp(gpu.clock_share, *_THROTTLED_CLOCK_SHARES[gpu.throttle])
+        shares = _THROTTLED_CLOCK_SHARES[gpu.throttle]
+        if gpu.throttle == "power_cap" and gpu.name.rpartition(" ")[2] in _SLOT_POWERED:
+            shares = _SLOT_POWERED_CLOCK_SHARES
+        fallen = gpu.throttled_share * ramp(gpu.clock_share, *shares)
         most = fallen * (1 - gpu.clock_share)
         lost = fallen * _lost_in_decode(interval, gpu.clock_share) if interval.phase == "decode" else most
         return interval.lost_share(lost, 0, most)

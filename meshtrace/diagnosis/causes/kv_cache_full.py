@@ -45,6 +45,9 @@ class KvCacheFull(Overload):
         held = interval.engine.kv_tokens(interval.facts)
         needed = load.kv_used_share + (interval.evaluated_tokens / held if held else 0)
         ranks = interval.layout.data if interval.layout else 1
+        # Sequences that are bound by memory vary in number, so they would not stay at a default's.
+        pinned = (one for one in interval.engine.default_slots if 0.99 * one <= load.running / ranks <= one)
+        slots = slots or next(pinned, None)
         has_a_slot = ramp(load.running / ranks / slots, *_FREE_SLOT_SHARES) if slots else 1
         # Evicted sequences wait too, but they are never more than those that run.
         new = ramp((load.waiting or 0) / load.running, 1, 2) if load.preemptions else 1

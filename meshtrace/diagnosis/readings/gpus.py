@@ -47,7 +47,8 @@ def conditions(
 
     readings = [one for of_one in inside for one in of_one]
     throttled = [one for one in readings if one.throttle and one.clock_share]
-    neighbours = [found for gpu in gpus if (found := _neighbour(window, gpu))]
+    working = [gpu for gpu in gpus if _works_on(window, gpu)] or gpus
+    neighbours = [found for gpu in working if (found := _neighbour(window, gpu))]
     sized = [(gpu.memory_used_bytes, gpu.memory_total_bytes) for gpu in gpus]
     fills = [(used / size, size - used) for used, size in sized if used and size]
     return GpuConditions(
@@ -160,6 +161,13 @@ def _slowest_link(gpus: Sequence[GpuReading], layout: GpuLayout) -> PeerPath | N
             return None
         ranks.append(sorted(map(_FASTEST_FIRST.index, paths))[partners - 1])
     return _FASTEST_FIRST[max(ranks)] if ranks else None
+
+
+def _works_on(window: Window, gpu: GpuReading) -> bool:
+    """An engine may hold a context on a card that it does not use, or have an idle rank there."""
+    pids = window.engine_process.pids if window.engine_process else ()
+    shares = [one.process_busy for one in window.gpu(gpu.uuid) or [gpu] if one.process_busy is not None]
+    return not shares or any(share.get(pid) for share in shares for pid in pids)
 
 
 def _neighbour(window: Window, gpu: GpuReading) -> Neighbour | None:
