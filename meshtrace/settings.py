@@ -18,6 +18,9 @@ DEFAULT_ANALYSIS = "process"
 PROXY_PORT = 11435
 PROXY_METRICS = "/meshtrace/metrics"
 PRIVATE_MODE = 0o600  # Of a new file that holds conversation ids.
+# These are written through the app's own descriptor: a socket cannot be opened again, and a file would get
+# a second offset.
+STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 _GRPC_PORT = 4317
@@ -259,8 +262,9 @@ def _journal(setting: str, value: object) -> Path | None:
         raise SettingError(setting, "the path of a file", value)
     try:
         path = Path(value).expanduser().absolute()  # Absolute, since the app may change folder later.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        os.close(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, PRIVATE_MODE))
+        if str(path) not in STREAMS:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            os.close(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, PRIVATE_MODE))
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise SettingError(setting, f"a file that can be appended to ({reason})", str(value)) from None

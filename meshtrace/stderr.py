@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import signal
 import sys
 
 _ATOMIC_BYTES = 4096  # A pipe that is writable has room for this much.
@@ -23,14 +24,27 @@ def is_writable() -> bool:
 def write(text: str) -> str:
     """Gives the rest, for which a full pipe had no room."""
     stream = sys.stderr
-    with contextlib.suppress(OSError, ValueError):  # A closed pipe or file.
+    with contextlib.suppress(Exception):  # It is closed, or is the app's own object, which may lack `flush`.
         if stream is not None and (sys.platform == "win32" or stream is not sys.__stderr__):
             stream.write(text)
             stream.flush()
-        elif stream is not None:
+        elif stream is not None and os.get_inheritable(2):  # If not, it is a file that the app opened.
             while text and is_writable():
                 piece = text[: _ATOMIC_BYTES if text.isascii() else _ATOMIC_BYTES // 10]
-                os.write(2, piece.encode(stream.encoding, "backslashreplace"))
+                _write_without_sigpipe(piece.encode(stream.encoding, "backslashreplace"))
                 text = text[len(piece) :]
             return text
     return ""
+
+
+def _write_without_sigpipe(data: bytes) -> None:
+    """A command-line tool may have made that signal fatal again."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    try:
+        os.write(2, data)
+    except BrokenPipeError:
+        if signal.SIGPIPE in signal.sigpending():
+            signal.sigwait([signal.SIGPIPE])
+        raise
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -17,7 +17,7 @@ from meshtrace.export.sink import FlushWait, Sink
 from meshtrace.records import codec, journal, objectives
 from meshtrace.records.objectives import Objective
 from meshtrace.records.verdict import FinishedRequest
-from meshtrace.settings import PRIVATE_MODE
+from meshtrace.settings import PRIVATE_MODE, STREAMS
 
 if sys.platform != "win32":
     import fcntl
@@ -77,11 +77,16 @@ class Journal(Sink):
         """Gives the number of lines that were lost."""
         unwritten = b"".join(lines)
         try:
-            descriptor = self._open_locked()
-            if _ends_in_mid_line(descriptor):  # A writer was killed, or the disk was full.
+            stream = STREAMS.get(str(self._path))
+            descriptor = stream or self._open_locked()
+            if not stream and _ends_in_mid_line(descriptor):  # A writer was killed, or the disk was full.
                 os.write(descriptor, b"\n")
             while unwritten:
-                unwritten = unwritten[os.write(descriptor, unwritten) :]
+                try:
+                    unwritten = unwritten[os.write(descriptor, unwritten) :]
+                except BlockingIOError:  # A pipe whose reader is slow.
+                    if self._shipper.stopped.wait(_LONGEST_PAUSE_S):
+                        raise
         except OSError as error:
             if not self._shipper.stopped.is_set():
                 faults.warn_once(

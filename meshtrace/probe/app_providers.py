@@ -9,10 +9,10 @@ import contextlib
 import copy
 import os
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from opentelemetry import trace
@@ -187,9 +187,9 @@ class AppProviders:
             built.end(end_ns)
 
     def _fresh_gauges(self) -> Gauges:
-        if time.monotonic() - self._gauges[0] > _GAUGES_FRESH_S:
+        if monotonic() - self._gauges[0] > _GAUGES_FRESH_S:
             found = self._ask_for_gauges() or ()
-            self._gauges = time.monotonic(), found
+            self._gauges = monotonic(), found
         return self._gauges[1]
 
 

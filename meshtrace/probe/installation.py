@@ -6,8 +6,8 @@ import atexit
 import os
 import signal
 import sys
-import time
 from functools import partial
+from time import monotonic
 from urllib.parse import unquote
 
 from meshtrace import faults, probe, stderr, units
@@ -55,15 +55,15 @@ class Installation:
         self._wait_for_the_start()
 
     def flush(self, timeout_s: float, reach: Reach = "outputs", *, providers_too: bool = True) -> Flushed:
-        reporter, deadline = self.reporter, time.monotonic() + timeout_s
+        reporter, deadline = self.reporter, monotonic() + timeout_s
         if reporter.channel is None:
             return Flushed(not reporter.unsent_requests)
         if reach == "exit" and hasattr(signal, "SIGCONT"):  # Stopped, it would outlive the app.
             reporter.channel.signal(signal.SIGCONT)
         asked = partial(Flush, timeout_s=max(timeout_s - _ANSWER_S, timeout_s / 2), reach=reach)
         answer: Flushed = reporter.ask(asked, timeout_s) or Flushed(False)
-        done = reporter.providers.ask_to_flush(deadline - time.monotonic(), their_exporters_too=providers_too)
-        reporter.wait_until(lambda: bool(done) and reporter.has_printed_all, deadline - time.monotonic())
+        done = reporter.providers.ask_to_flush(deadline - monotonic(), their_exporters_too=providers_too)
+        reporter.wait_until(lambda: bool(done) and reporter.has_printed_all, deadline - monotonic())
         return answer._replace(delivered=answer.delivered and done == [True] and reporter.has_printed_all)
 
     def shutdown(self, timeout_s: float, *, providers_too: bool = True) -> Flushed:

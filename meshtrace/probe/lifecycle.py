@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from meshtrace.settings import Settings
 
 _PAGE_TIMEOUT_S = 5.0
-_starting = threading.RLock()
+# By process id, since a forked child would inherit the lock from a thread that it does not have.
+_starting: dict[int, threading.RLock] = {}
 
 
 def init(
@@ -62,7 +63,7 @@ def init(
 def start(resolved: Settings) -> None:
     from meshtrace.probe.installation import Installation
 
-    with _starting:
+    with _starting.setdefault(os.getpid(), threading.RLock()):
         running = Installation.current
         if running and running.unasked and running.settings != resolved:  # The app's arguments win.
             running.shutdown(1)
@@ -79,7 +80,7 @@ def start_unasked(*, connects: bool = True) -> None:
         from meshtrace.probe.installation import Installation
         from meshtrace.probe.integrations import INTEGRATIONS
 
-        with _starting:
+        with _starting.setdefault(os.getpid(), threading.RLock()):
             if Installation.current is None:
                 running = Installation(settings.resolve(INTEGRATIONS), unasked=True)
                 if connects and running.settings.analysis == "process":

@@ -13,6 +13,7 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from time import monotonic, monotonic_ns
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -98,7 +99,7 @@ class Reporter:
         self._has_news = True
         if self._is_dozing:
             faults.guarded(self.start)()
-            self._is_dozing, self._woken_at = False, time.monotonic()
+            self._is_dozing, self._woken_at = False, monotonic()
             if self._thread:
                 self._thread.wake()
 
@@ -111,7 +112,7 @@ class Reporter:
             return
         around = request.outer and foreign.current_in(request.outer)
         if not request.aside and any(one and not one.end_ns for one in (around, *(request.foreign or ()))):
-            self._lingering.append((time.monotonic() + _LINGER_S, request))
+            self._lingering.append((monotonic() + _LINGER_S, request))
         else:
             self._ended.append(request)
             self._send()
@@ -144,11 +145,11 @@ class Reporter:
 
     def wait_until(self, is_done: Callable[[], bool], timeout_s: float) -> bool:
         """By polling, which works under gevent, in a signal's handler and at the interpreter's exit."""
-        deadline, poll_s = time.monotonic() + timeout_s, _FIRST_POLL_S
+        deadline, poll_s = monotonic() + timeout_s, _FIRST_POLL_S
         while not self._is_closed:
             self._send(reads=True)
             self._pass_replies_on()
-            if is_done() or (left_s := deadline - time.monotonic()) <= 0:
+            if is_done() or (left_s := deadline - monotonic()) <= 0:
                 break
             time.sleep(min(poll_s, left_s))
             poll_s = min(1.25 * poll_s, _LAST_POLL_S)
@@ -170,7 +171,7 @@ class Reporter:
         if self.channel and self.channel.is_waiting and self.channel.welcome:
             return _BUSY_TICK_S
         if is_busy is not False:
-            return max(self._looked_at + loops.TICK_S - time.monotonic(), _BUSY_TICK_S)
+            return max(self._looked_at + loops.TICK_S - monotonic(), _BUSY_TICK_S)
         if self._watcher:
             self._watcher.rest()
         return _STATUS_EVERY_S
@@ -178,7 +179,7 @@ class Reporter:
     @faults.guarded
     def _look_and_send(self) -> bool:
         """Gives whether there is more to wait for."""
-        recorder, channel, now = self.recorder, self.channel, time.monotonic()
+        recorder, channel, now = self.recorder, self.channel, monotonic()
         assert channel
         if now - self._looked_at >= loops.TICK_S:
             self._looked_at = now
@@ -213,7 +214,7 @@ class Reporter:
                 self._tell_wants(channel)
                 questions = len(self._questions)  # Those that come later wait for what came before them.
                 self._add(channel, self.recorder.unreported_calls.copy().values() if questions else calls)
-                while self._lingering and (questions or self._lingering[0][0] <= time.monotonic()):
+                while self._lingering and (questions or self._lingering[0][0] <= monotonic()):
                     self._ended.append(self._lingering.popleft()[1])
                 while self._ended:
                     self._add_request(channel)
@@ -277,7 +278,7 @@ class Reporter:
     def _status(self) -> Status:
         recorder = self.recorder
         return Status(
-            time.monotonic_ns(),
+            monotonic_ns(),
             list(status.open_records(recorder.open_requests.copy().values(), recorder.working_routes)),
             list(status.waiting_for_engines(recorder.unreported_calls.copy().values())),
             faults.take_new_drops(),

@@ -93,6 +93,19 @@ def test_a_journal_at_dev_stdout_goes_to_the_app_s_stdout():
     assert json.loads(done.stdout)["name"] == "answer"
 
 
+@pytest.mark.parametrize("kind", ["file", "socket"])
+def test_a_journal_at_dev_stdout_takes_turns_with_the_app_s_own_lines(kind, tmp_path):
+    source = f"{ONE_REQUEST}; meshtrace.flush(); print('done')"
+    near, far = socket.socketpair()
+    with near, far, open(tmp_path / "log", "w") as log:
+        environment = os.environ | {"MESHTRACE_JOURNAL": "/dev/stdout"}
+        stdout = log if kind == "file" else far
+        subprocess.run([sys.executable, "-c", source], stdout=stdout, env=environment, cwd=ROOT, check=True)
+        written = (tmp_path / "log").read_text() or near.recv(2**20).decode()
+    line, own = written.splitlines()
+    assert (json.loads(line)["name"], own) == ("answer", "done")
+
+
 def test_the_workers_of_a_service_share_one_and_it_outlives_the_first():
     port = free_port()
     with contextlib.ExitStack() as first_s:
