@@ -49,6 +49,12 @@ UNSEEN = [
     Case("ollama", {"OLLAMA_CONTEXT_LENGTH": 384}, "chat"),
     Case("ollama", {"keep_alive": "1s"}, "occasional"),
     Case("vllm", {"OMP_NUM_THREADS": 4 * CORES}, "answer"),
+    Case("llama-server", {"--cpu-range": "0-0"}, "document"),
+    Case("llama-server", {"--cache-ram": 1}, "chats", beside={"--parallel": 1}),
+    Case("llama-server", {"--flash-attn": "off"}, "chat"),
+    Case("llama-server", {"--no-repack": ""}, "document"),
+    Case("vllm", {"OMP_NUM_THREADS": 1}, "document"),
+    Case("vllm", {"--max-num-batched-tokens": 8}, "document", beside={"--max-num-seqs": 8}),
 ]
 # Every engine is also a healthy control on these.
 EVERYDAY = ("answer", "document", "chat")

@@ -89,9 +89,8 @@ class CallAnalyser:
         )
         served = served_ns, call.end_ns
         engine_s = engine_seconds(served, ledger.caller_changes(*served), given, slots)
-        facts.call = replace(facts.call, engine_s=engine_s)
-        if analysed:
-            analysed.call = replace(analysed.call, engine_s=engine_s)
+        best = analysed or facts
+        best.call = replace(best.call, engine_s=engine_s)
 
     def _surroundings(self, call: LedgerCall, model: str) -> Surroundings:
         discovery, ledger = self._discovery, call.ledger

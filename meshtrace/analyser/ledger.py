@@ -12,7 +12,7 @@ from meshtrace import engines, faults, limits
 from meshtrace.calls.exchange import AnalysedCall, Exchange
 from meshtrace.calls.facts import CallFacts, read_facts
 from meshtrace.calls.response import Response
-from meshtrace.calls.sharing import Peer
+from meshtrace.calls.sharing import MOST_PEERS, Peer
 from meshtrace.discovery.load_reader import Activity
 from meshtrace.protocols.request_body import DigestCache, RequestBody, fingerprint, read_request_body
 from meshtrace.protocols.routes import ROUTES
@@ -22,7 +22,6 @@ from meshtrace.units import CHARS_PER_TOKEN, NS_PER_S, encodable
 
 _REMEMBERED_TIMES = 8192
 _REMEMBERED_PEERS = 512
-_MOST_PEERS = 128  # Of those that have ended, and of those in flight. The engine's metrics count all.
 _DEMAND_NS = 60 * NS_PER_S
 
 
@@ -207,10 +206,15 @@ class Ledger:
             return bisect_right(self._arrivals_ns, end_ns) - bisect_right(self._arrivals_ns, start_ns)
 
     def demand(self, at_ns: int) -> float:
-        """Calls that came for each that ended. Above 1, the queue grows."""
+        """The work of the last minute's calls, over what the engine does in a minute at its recent pace."""
+        since_ns = at_ns - _DEMAND_NS
         with self._lock:
-            ends = bisect_right(self._ends_ns, at_ns) - bisect_right(self._ends_ns, at_ns - _DEMAND_NS)
-        return round(self.arrivals(at_ns - _DEMAND_NS, at_ns) / max(ends, 1), 2)
+            arrived, ended = (bisect_right(times, since_ns) for times in (self._arrivals_ns, self._ends_ns))
+            arrivals = bisect_right(self._arrivals_ns, at_ns) - arrived
+            ends = bisect_right(self._ends_ns, at_ns) - ended
+            # A burst at an idle engine is no rate that goes on.
+            began_ns = self._arrivals_ns[arrived] if arrivals and arrived == ended else since_ns
+        return round(arrivals / max(ends, 1) * (at_ns - began_ns) / _DEMAND_NS, 2)
 
     def ends_between(self, start_ns: int, end_ns: int) -> list[int]:
         with self._lock:
@@ -221,16 +225,14 @@ class Ledger:
         """Of those that wait for the explainer."""
         with self._lock:
             return [
-                one
-                for one in islice(self._unexplained, _MOST_PEERS)
-                if one.end_ns and one.arrived_ns <= at_ns
+                one for one in islice(self._unexplained, MOST_PEERS) if one.end_ns and one.arrived_ns <= at_ns
             ]
 
     def settled_beside(self, call: LedgerCall) -> list[Peer]:
         found: list[Peer] = []
         with self._lock:
             for peer in reversed(self._peers):
-                if peer.end_ns < call.began_ns or len(found) >= _MOST_PEERS:
+                if peer.end_ns < call.began_ns or len(found) >= MOST_PEERS:
                     break
                 if peer.start_ns < call.end_ns and peer is not call.peer:
                     found.append(peer)
@@ -240,7 +242,7 @@ class Ledger:
         """The calls that were at the engine with this one, as far as they are known."""
         yield from self.settled_beside(call)
         with self._lock:
-            unexplained = list(islice(self._unexplained, _MOST_PEERS))
+            unexplained = list(islice(self._unexplained, MOST_PEERS))
         for other in unexplained:
             if other is not call and 0 < other.arrived_ns < call.end_ns:
                 yield other.as_peer(now_ns, slot_freed_ns=self._slot_freed_ns(other))

@@ -12,9 +12,8 @@ import weakref
 from meshtrace import faults
 from meshtrace.analyser.intake import Intake
 
-_STACK_BYTES = (
-    2**21
-)  # The default would take much of an address space that the app's `ulimit -v` has bounded.
+# The default would take much of an address space that the app's `ulimit -v` has bounded.
+_STACK_BYTES = 2**21
 
 
 def run_as_process() -> None:

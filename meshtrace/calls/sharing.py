@@ -11,6 +11,7 @@ from meshtrace.performance.intervals import merged, overlap_ns
 from meshtrace.records.timeline import Interval, Rival, Sharing
 from meshtrace.units import NS_PER_S
 
+MOST_PEERS = 128  # Of those that have ended, and of those in flight. The engine's metrics count all.
 _MOST_PROMPTS = 32
 _MOST_RIVALS = 8
 
@@ -50,6 +51,9 @@ def sharing(call: Peer, others: Iterable[Peer], demand: float = 1) -> Sharing | 
         by_agent[one.agent].append(one)
     rivals = [_rival(call, theirs) for theirs in by_agent.values()]
     rivals.sort(key=lambda one: -(one.ahead_s + one.prompts_s + one.decoding_s))
+    if len(rivals) > _MOST_RIVALS:
+        rest = [one._replace(agent="") for rival in rivals[_MOST_RIVALS:] for one in by_agent[rival.agent]]
+        rivals[_MOST_RIVALS:] = [_rival(call, rest)]
     return Sharing(
         decoding=sum(overlap_ns([one.decode], [decode]) for one in peers if one.decode) / length_ns,
         unplaced=sum(overlap_ns([(one.start_ns, one.end_ns)], [decode]) for one in unplaced) / length_ns,
@@ -60,8 +64,9 @@ def sharing(call: Peer, others: Iterable[Peer], demand: float = 1) -> Sharing | 
             one.prompt_tokens for one in (*unplaced, *late) if one.start_ns > call.start_ns - HANDOVER_NS
         ),
         fastest_step_s=min((one.step_s for one in beside if one.step_s), default=None),
-        rivals=tuple(rivals[:_MOST_RIVALS]),
+        rivals=tuple(rivals),
         demand=demand,
+        is_partial=len(peers) >= MOST_PEERS - 1,
     )
 
 

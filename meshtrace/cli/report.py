@@ -210,6 +210,8 @@ def _across_agents(report: Json) -> Iterator[RenderableType]:
                     units.seconds(one["cost_others_s"]) if one["delayed_s"] else "",
                     text(wording.delayed(one)),
                 )
+            if more := len(engine["agents"][_MOST_ROWS:]):
+                rows.add_row(text(f"  and {more:,} more", "dim"))
         yield rows
     for found in report["replicas"]:
         rows = table("", ">Calls", ">Mean in flight", ">Share of the load")

@@ -56,7 +56,9 @@ def more_replicas(claims: Claims, basis: Basis) -> Proposal:
     """Enough for the rate at which calls come. The saving is what that gives if no fewer calls come."""
     interval = claims.main
     present = callers(interval)
-    needed = min(math.ceil(interval.sharing.demand / _UTILISATION), math.ceil(present / _room(interval)))
+    # Calls that share a batch end together, so until then their ends say nothing of the engine's pace.
+    demand = interval.sharing.demand if interval.phase == "engine_queue" else 1
+    needed = min(math.ceil(demand / _UTILISATION), math.ceil(present / _room(interval)))
     more = max(needed - 1, 1)
     text = f"Add {units.plural(more, 'replica')} of the engine, on separate hardware"
     fraction = _relief(interval, present, present * more / (more + 1), present)

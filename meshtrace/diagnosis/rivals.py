@@ -15,6 +15,7 @@ from meshtrace.records.verdict import Delay, Evidence
 _LEAST_DELAY_S = 0.001
 # A slot stands empty between two calls, and the engine's count is up to half a second old.
 _NOISE_SHARE = 0.15
+_LEAST_CULPRIT_SHARE = 1 / 3  # Where no agent took as much, it is the crowd that takes the engine.
 
 
 class Culprit(NamedTuple):
@@ -39,7 +40,7 @@ class Culprit(NamedTuple):
 
     @property
     def mostly(self) -> str:
-        return "" if self.share > 0.95 else "mostly "
+        return "" if self.share > 0.95 else "mostly " if self.share > 0.5 else "partly "
 
     def evidence(self) -> Evidence:
         return Evidence("subject_share", self.share, "1", "derived")
@@ -54,9 +55,9 @@ class RivalRule(Rule):
 
     def by_agent(self, claims: Claims) -> Iterator[tuple[str, Claim]]:
         for claim in claims:
-            weights = {agent: one for agent, one in self.weights(claim.interval).items() if agent and one > 0}
-            for agent, weight in weights.items():
-                yield agent, claim._replace(share=claim.share * weight / sum(weights.values()))
+            weights = {agent: one for agent, one in self.weights(claim.interval).items() if one > 0}
+            for agent in filter(None, weights):
+                yield agent, claim._replace(share=claim.share * weights[agent] / sum(weights.values()))
 
     def culprit(self, claims: Claims) -> Culprit | None:
         parts = defaultdict(list)
@@ -66,6 +67,8 @@ class RivalRule(Rule):
             return None
         agent = max(parts, key=lambda one: Claims(parts[one]).seconds)
         theirs = Claims(parts[agent])
+        if theirs.seconds < _LEAST_CULPRIT_SHARE * claims.seconds:
+            return None
         rival = next((one for one in theirs.main.sharing.rivals if one.agent == agent), Rival(agent))
         return Culprit(rival, theirs, theirs.seconds / claims.seconds)
 
@@ -78,7 +81,7 @@ def with_untraced(interval: PhaseInterval, traced: Mapping[str, float], total: f
     call = interval.call
     if call is None or ((call.sharing or call.callers_ahead) and not interval.sharing.rivals):
         return {}  # The other calls failed, or the journal is from a release that kept no names.
-    rest = total - sum(traced.values())
+    rest = 0 if interval.sharing.is_partial else total - sum(traced.values())
     return {**traced, UNTRACED: traced.get(UNTRACED, 0) + (rest if rest > _NOISE_SHARE * total else 0)}
 
 

@@ -33,6 +33,7 @@ _REVIEW_GAP_NS = NS_PER_S // 20  # However busy an endpoint is, its engines are 
 _MOST_ENDPOINTS = 64
 # Of a request's time at one endpoint. A call that is too short for a sample has no known server.
 _MOST_UNATTRIBUTED_SHARE = 0.2
+_NO_FACTS = ModelFacts()
 
 
 class Discovery:
@@ -123,7 +124,7 @@ class Discovery:
     def known_facts(self, url: str, model: str) -> ModelFacts:
         """Of a model there, as last found out. It asks nothing."""
         endpoint = self._endpoints.get(url)
-        return (endpoint and endpoint.last_facts.get(model)) or ModelFacts()
+        return (endpoint and endpoint.last_facts.get(model)) or _NO_FACTS
 
     def loads_around(self, url: str, start_ns: int, end_ns: int) -> tuple[EngineLoad, EngineLoad] | None:
         """The engine's own figures from before a call had ended, and from after."""

@@ -52,9 +52,8 @@ class PromptPart(msgspec.Struct, gc=False):
         return _PART_BYTES + len(self.pieces) + 100 * len(self.tools)
 
 
-Prompt = tuple[
-    PromptPart, ...
-]  # In the order that chat templates give: instructions, tools, the conversation.
+# In the order that chat templates give: instructions, tools, the conversation.
+Prompt = tuple[PromptPart, ...]
 
 
 class DigestCache:

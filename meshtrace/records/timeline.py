@@ -61,7 +61,7 @@ class Rhythm:
 class Rival:
     """One agent's calls at the same engine, during a call. Seconds are summed over those calls."""
 
-    agent: str
+    agent: str  # Empty for all those together that took least, where there are many.
     at_once: int = 1  # When the call arrived, or on average if that is more.
     ahead_s: float = 0  # They were served while the call waited.
     prompts_s: float = 0
@@ -83,7 +83,8 @@ class Sharing:
     unplaced_prompt_tokens: int = 0  # Of calls that arrived meanwhile, and whose prefill was not seen.
     fastest_step_s: float | None = None  # Among those that decoded beside it.
     rivals: tuple[Rival, ...] = ()  # Those that took most of the engine come first.
-    demand: float = 1  # Calls that came for each that ended, in the last minute.
+    demand: float = 1  # The work that came in the last minute, over what the engine can do in one.
+    is_partial: bool = False  # There were too many calls to look at each.
 
 
 @dataclass(frozen=True, slots=True)

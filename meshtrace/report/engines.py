@@ -66,5 +66,5 @@ def _engine(engine: EngineAddress, uses: dict[str, _Use]) -> Json:
         }
         for agent, use in uses.items()
     ]
-    agents.sort(key=lambda one: (-(one["engine_s"] or 0), -one["cost_others_s"]))
+    agents.sort(key=lambda one: -max(one["engine_s"] or 0, one["cost_others_s"]))
     return {"engine": str(engine), "engine_s": total_s, "agents": agents}

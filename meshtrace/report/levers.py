@@ -33,29 +33,30 @@ _ONE_ID_FOR_MANY_TEXTS = ("get_evidence", "")
 
 @dataclass(slots=True, eq=False)
 class _Total:
-    best: Action  # Of the request that gains most, since a few texts hold a figure.
+    best: Action  # Of the request that gains most.
     requests: float = 0
     requests_s: float = 0
     saves_s: float = 0
     low_s: float = 0
     high_s: float = 0
     last_at: float = 0
-    # For a setting, by each value that is proposed: an action with it, and its requests' time.
+    # By each value that is proposed, or else by each text: an action with it, and its requests' time.
     actions: dict[str | None, Action] = field(default_factory=dict)
     asking_s: dict[str | None, float] = field(default_factory=lambda: defaultdict(float))
 
     def note_value(self, action: Action, requests_s: float) -> None:
-        if action.setting and (action.setting.proposed in self.actions or len(self.actions) < _MOST_VALUES):
-            self.actions[action.setting.proposed] = action
-            self.asking_s[action.setting.proposed] += requests_s
+        value = action.setting.proposed if action.setting else action.text
+        if action.kind and (value in self.actions or len(self.actions) < _MOST_VALUES):
+            self.actions[value] = action
+            self.asking_s[value] += requests_s
 
     def for_all(self) -> Action:
         """Each request proposes what it needed. This has the value that is enough for nearly all of them."""
         if not self.actions:
             return self.best
         commonest = max(self.asking_s, key=self.asking_s.__getitem__)
-        change = self.actions[commonest].setting
-        assert change
+        if (change := self.actions[commonest].setting) is None:
+            return self.actions[commonest]
         try:
             # Where the present value is not known, a number that differs by request is a capacity.
             direction = -1 if change.current and float(commonest or "") < float(change.current) else 1

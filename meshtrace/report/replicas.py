@@ -91,9 +91,8 @@ class _Model:
             moved_before = moved
             for earlier, later in pairwise(calls):
                 reusable = min(self._prompts[earlier], self._prompts[later])
-                has_lost = (
-                    self._cached[later] < _LEAST_KEPT_SHARE * reusable
-                )  # Never where either is not known.
+                # Never where either is not known.
+                has_lost = self._cached[later] < _LEAST_KEPT_SHARE * reusable
                 if self._numbers[earlier] == self._numbers[later]:
                     stayed, lost_in_place = stayed + 1, lost_in_place + has_lost
                     continue

@@ -2,11 +2,12 @@
 
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from meshtrace.analyser.call_analyser import CallAnalyser
-from meshtrace.analyser.ledger import Ledgers
+from meshtrace.analyser.ledger import Ledger, Ledgers
 from meshtrace.performance.intervals import merged
 from meshtrace.protocols.routes import ROUTES
 from meshtrace.records.events import CallEnding, CallUpdate, ResponseHead, WireEnding
@@ -36,7 +37,7 @@ def engine_seconds(calls, slots, *, timed):
     analyser = CallAnalyser(SimpleNamespace(known_facts=lambda *_: ModelFacts(slots=slots)), None)
     for call in sorted(opened, key=lambda one: one.end_ns):
         analyser.settle(call, explain=False)
-    return [call.facts.call.engine_s for call in opened]
+    return [(call.analysed or call.facts).call.engine_s for call in opened]
 
 
 @pytest.mark.parametrize("timed", [True, False])
@@ -60,3 +61,14 @@ def test_the_parts_never_exceed_the_busy_time_whatever_the_engine_s_order(slots,
         calls = [(at, served, served + chance.randrange(10, 3000)) for at, served in starts]
         busy_ms = sum(end - start for start, end in merged((at, end) for at, _, end in calls))
         assert 0 < sum(engine_seconds(calls, slots, timed=timed)) <= busy_ms / 1000 + 1e-6
+
+
+@pytest.mark.parametrize(("gap_s", "at_s", "demand"), [(0, 2, 1), (1, 28, 0.95), (1, 120, 2)])
+def test_the_demand_is_the_last_minute_s_work_over_a_minute(gap_s, at_s, demand):
+    """One slot serves a call in 2 s. There is a burst of 30 calls, or one comes every second."""
+    ledger = Ledger()
+    for number in range(150 if gap_s else 30):
+        call = mock.Mock(generates=True)
+        ledger.move(call, (1000 + gap_s * number) * 1000 * MS)
+        ledger.end(call, (1002 + 2 * number) * 1000 * MS)
+    assert ledger.demand((1000 + at_s) * 1000 * MS) == pytest.approx(demand, abs=0.05)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from meshtrace.calls.sharing import MOST_PEERS, Peer, sharing
 from meshtrace.diagnosis.account import Account
 from meshtrace.diagnosis.rivals import delays
 from meshtrace.performance.critical_path import critical_times_ns
@@ -18,7 +19,7 @@ from tests.diagnosis.test_sharing_an_engine import (
     on_cpu,
     with_load,
 )
-from tests.support.scenes import ENDPOINT, Host, action, scene, seconds
+from tests.support.scenes import ENDPOINT, Host, S, action, scene, seconds
 
 ONE_SLOT = replace(SMALL, slots=1)
 UNSEEN = with_load(lambda _: EngineLoad())
@@ -26,8 +27,8 @@ SHORT_ANSWER = {"decode_steps": 20, "decode_s": 0.4, "output_tokens": 21}
 
 
 def queued(*rivals, facts=ONE_SLOT, wait_s=6, demand=1, **more):
-    sharing, ahead = Sharing(rivals=rivals, demand=demand), sum(one.at_once for one in rivals)
-    figures = SHORT_ANSWER | {"sharing": sharing if rivals else None, "callers_ahead": ahead} | more
+    shared, ahead = Sharing(rivals=rivals, demand=demand), sum(one.at_once for one in rivals)
+    figures = SHORT_ANSWER | {"sharing": shared if rivals else None, "callers_ahead": ahead} | more
     return on_cpu("engine_queue", wait_s, facts=facts, **figures)
 
 
@@ -185,3 +186,21 @@ def test_a_traced_call_in_its_prefill_is_not_taken_for_an_untraced_one(driver, r
     host = with_load(lambda _: EngineLoad(running=running))
     found = on_cpu("decode", 8, 96, baseline=LONE_STEPS, sharing=sharing, host=host)
     assert {one.agent for one in found.delays} == agents
+
+
+def behind(agents):
+    """A call that waits while one call of each of these agents is served, for a second."""
+    own = Peer(100, (len(agents) + 1) * S, 0, served_ns=len(agents) * S)
+    peers = [Peer(0, (at + 1) * S, 0, agent=agent, served_ns=at * S + 1) for at, agent in enumerate(agents)]
+    return queued(wait_s=len(agents), sharing=sharing(own, peers[:MOST_PEERS]), callers_ahead=len(agents))
+
+
+def test_a_crowd_of_traced_agents_has_no_culprit_and_is_not_taken_for_untraced_callers(driver):
+    found = behind([f"agent {number}" for number in range(20)])
+    assert "behind 20 calls" in found.detail and not any("_agent" in one.id for one in found.actions)
+    assert [one.seconds for one in found.delays] == pytest.approx([1] * 8, rel=0.01)
+
+
+def test_a_batch_of_more_calls_than_are_looked_at_is_still_that_agent_s(driver):
+    found = behind(["batch"] * 400)
+    assert (found.subject, [one.agent for one in found.delays]) == ("batch", ["batch"])

@@ -8,6 +8,7 @@ from meshtrace.diagnosis import tuning
 from meshtrace.engines import ENGINES
 from meshtrace.records.conditions import CpuConditions
 from meshtrace.records.hardware import EngineLoad
+from meshtrace.records.timeline import Rival, Sharing
 from tests.diagnosis import test_gpu_deployments as gpus
 from tests.engines.test_settings import GB, served
 from tests.support.scenes import PID
@@ -20,10 +21,6 @@ def card(free_gb, **figures):
     return gpus.cards(
         memory_total_bytes=used + free_gb * GB, memory_used_bytes=used, process_bytes={PID: used}, **figures
     )
-
-
-def settings(diagnosis):
-    return [one.text.partition(":")[0] for one in diagnosis.actions if one.kind == "setting"]
 
 
 @pytest.mark.parametrize(("free_gb", "slots"), [(2, None), (10, 3), (40, 8)])
@@ -44,7 +41,8 @@ def test_a_context_that_pushes_the_model_out_of_the_gpu_is_made_smaller(slots, c
     found = gpus.judge(
         facts, card(1, busy=0.1), 150, cores=8, engine="ollama", load=EngineLoad(connections=0)
     )
-    assert settings(found) == [f"Set OLLAMA_CONTEXT_LENGTH={expected} (now {context})"]
+    assert found.levers[0].startswith(f"Set OLLAMA_CONTEXT_LENGTH={expected} (now {context})")
+    assert found.actions[0].kind == "tradeoff"
     (fault,) = tuning.faults(ENGINES["ollama"], facts, CpuConditions(), on_gpu=True, free_gpu_bytes=GB)
     assert fault.change == found.actions[0].setting
     assert not tuning.oversized_context(ENGINES["ollama"], facts, GB, used_tokens=expected)
@@ -71,3 +69,10 @@ def test_a_prefix_cache_that_vllm_left_off_is_turned_on_only_after_a_miss():
     facts = gpus.served("vllm serve m", page='vllm:cache_config_info{enable_prefix_caching="False"} 1')
     assert ENGINES["vllm"].change("prefix_cache", None, facts) is None
     assert ENGINES["vllm"].change("prefix_cache", 5000, facts).name == "--enable-prefix-caching"
+
+
+def test_a_second_slot_comes_before_moving_another_agent_s_one_call():
+    facts = served("ollama", "", gpus.LLAMA_8B, context_tokens=4096, slots=1, gpu_share=1.0)
+    ahead = {"callers_ahead": 1, "sharing": Sharing(rivals=(Rival("coder", ahead_s=30),))}
+    found = gpus.judge(facts, card(17), 25, engine="ollama", **QUEUED | ahead)
+    assert found.subject == "coder" and found.levers[0].startswith("Set OLLAMA_NUM_PARALLEL=2")

@@ -2,6 +2,7 @@ import pytest
 
 from meshtrace.records.model import SettingChange
 from meshtrace.records.verdict import Action
+from meshtrace.report.levers import Levers
 from tests.support.journals import write
 from tests.support.shared_engines import turn
 
@@ -90,3 +91,11 @@ def test_a_fix_that_the_later_requests_no_longer_need_says_so(command, journal):
     needed = [[action("threads", "setting", 9)]] * 100
     assert "since 2026-12-25 12:01 UTC" in command("report", journal(*needed, *[[]] * 100))
     assert "needed it" not in command("report", journal(*[[]] * 100, *needed))
+
+
+def test_a_count_in_an_action_s_text_is_the_commonest_and_not_an_outlier_s():
+    levers = Levers()
+    for limit, saves_s, count in (1, 9, 1), (14, 2, 19):
+        action = Action("limit_agent:batch", f"Limit agent batch to {limit}", saves_s, kind="code")
+        levers.add([action], saves_s + 1, count)
+    assert levers.summary(20, 67)["levers"][0]["text"] == "Limit agent batch to 14"

@@ -29,12 +29,8 @@ _NO_PROMPTS = ModelPrompts()
 class _Turns(NamedTuple):
     """An agent's latest turns in known conversations."""
 
-    at_ns: int = 0
     gaps: tuple[bool, ...] = ()  # Whether each came after a turn that was not seen.
-
-    @property
-    def are_spread(self) -> bool:
-        return sum(self.gaps) >= _FEWEST_GAPS
+    spread_ns: int = 0  # When enough of them last did.
 
 
 @dataclass
@@ -48,8 +44,9 @@ class PromptHistory:
     turns: dict[bytes, _Turns] = field(default_factory=dict)  # By the start of the agent's system prompt.
 
     def note_turn(self, agent: bytes, at_ns: int, *, after_a_gap: bool) -> None:
-        gaps = (*self.turns.pop(agent, _Turns()).gaps, after_a_gap)
-        self.turns[agent] = _Turns(at_ns, gaps[-_RECENT_TURNS:])
+        gaps, spread_ns = self.turns.pop(agent, _Turns())
+        gaps = (*gaps, after_a_gap)[-_RECENT_TURNS:]
+        self.turns[agent] = _Turns(gaps, at_ns if sum(gaps) >= _FEWEST_GAPS else spread_ns)
         if len(self.turns) > _MOST_AGENTS:
             del self.turns[next(iter(self.turns))]
 
@@ -228,9 +225,9 @@ class _Comparison:
             # No cache serves two models.
             return (self._tokens_in(earlier.chars, earlier)[0], earlier) if model == self.key[1] else None
         # A history that is all new to us may also be examples, or from before our start.
-        turns = known.turns.get(agent, _Turns())
-        has_arrived = not self.previous and watched_from_ns < now_ns - _WATCH_NS < turns.at_ns
-        if not (turns.are_spread and (is_watched or has_arrived)):
+        spread_ns = known.turns.get(agent, _Turns()).spread_ns
+        has_arrived = not self.previous and watched_from_ns < now_ns - _WATCH_NS
+        if not (spread_ns and now_ns - spread_ns < _WATCH_NS and (is_watched or has_arrived)):
             return None
         chars = entry.chars - sum(part.chars for part in self.added[self.new_answers[-1] :])
         return self._tokens_in(chars, entry)[0], self.extended

@@ -19,9 +19,8 @@ from meshtrace.json_fields import children, name
 
 _TIMEOUT_S = 900
 
-Generate = Callable[
-    [str, str, int], str
-]  # Takes a system prompt, a question and the most tokens to generate.
+# Takes a system prompt, a question and the most tokens to generate.
+Generate = Callable[[str, str, int], str]
 
 
 def served(engine: str | None, model: str | None, console: Console) -> Generate | None:

@@ -25,7 +25,7 @@ def settings_checks(
     if process:
         cpu = replace(cpu, usable_cores=process.usable_cores, physical_cores=process.physical_cores)
         cpu = replace(cpu, quota_cores=process.quota_cores)
-        held = [gpu for gpu in gpus if {*process.pids} & {*(gpu.process_bytes or ())}] or [*gpus]
+        held = [gpu for gpu in gpus if {*process.pids} & {*(gpu.process_bytes or ())}]
     sizes = [(gpu.memory_total_bytes, gpu.memory_used_bytes) for gpu in held]
     free = [total - used for total, used in sizes if total and used is not None]
     accelerated = process.accelerated if process else None

@@ -177,9 +177,11 @@ def _onto_the_gpu(claims: Claims, otherwise: str) -> Iterator[Proposal]:
         savings = {at: Estimate(*(moved * one for one in saving)) for at, saving in removal.savings.items()}
         text = "the GPU has free memory for more of the model"
         yield Proposal("more_gpu_layers", text, savings, removal.basis).by_setting(change)
-    used_tokens = interval.prompt_tokens + interval.answer_tokens
+    longest = (one.longest_context for one in (interval.baseline.step, interval.baseline.prefill) if one)
+    used_tokens = max((interval.prompt_tokens + interval.answer_tokens, *longest))
     if fault := tuning.oversized_context(interval.engine, interval.served, free_bytes, used_tokens):
-        yield Proposal("context", fault.reason, removal.savings, removal.basis).by_setting(fault.change)
+        smaller = Proposal("smaller_context", fault.reason, removal.savings, removal.basis)
+        yield smaller.by_setting(fault.change).of_kind("tradeoff")  # A longer prompt would be cut.
     yield removal.of_kind("tradeoff")
 
 

@@ -95,7 +95,8 @@ class Overload(RivalRule):
         culprit = self.culprit(claims)
         yield from about_the_culprit(culprit, "measured")
         yield more_replicas(claims, "measured")
-        if not (culprit and culprit.is_another_agent):
+        # An agent with several calls at once would fill the new slots, and on a CPU each slows the others.
+        if not (culprit and culprit.is_another_agent) or (interval.device and culprit.rival.at_once == 1):
             yield from _more_slots(claims)
 
 

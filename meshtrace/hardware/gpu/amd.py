@@ -40,9 +40,8 @@ _PARTS_OF_CHIPS = {
 }
 _SIZE_TOLERANCE = 0.08  # Error correction takes a sixteenth of the memory.
 _FIRST_APU_METRICS_FORMAT = 2
-_LEAST_HELD_BYTES = (
-    2**25
-)  # ROCm and Vulkan open every card, and leave a few pages on those that they do not use.
+# ROCm and Vulkan open every card, and leave a few pages on those that they do not use.
+_LEAST_HELD_BYTES = 2**25
 _DESCRIPTORS_EVERY_S = 2.0
 _UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20}
 
