@@ -9,6 +9,7 @@ _VERSION = "2.4.6"
 OFFLINE = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "MSWEA_COST_TRACKING": "ignore_errors"}
 
 
+@real_engines.fills_the_cache
 def program():
     packages = f"mini-swe-agent=={_VERSION}", "litellm==1.114.2"
     found = Path(real_engines.python_program(f"mini-swe-agent-{_VERSION}", "mini", *packages))

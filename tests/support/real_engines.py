@@ -14,7 +14,11 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 CACHE = Path(os.environ.get("MESHTRACE_DEV_CACHE") or Path.home() / ".cache" / "meshtrace-dev")
+# Test processes run side by side, and on a new machine they would build the same thing at once.
+fills_the_cache = FileLock(CACHE / "lock")
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = "smol"
 # Each has a prefix of its own: both ship ggml's libraries, and Ollama's runner crashes on llama.cpp's.
@@ -55,6 +59,7 @@ class Server:
         return int(self.url.rpartition(":")[2])
 
 
+@fills_the_cache
 def conda_program(prefix_name, program, *packages):
     prefix = CACHE / prefix_name
     if not (prefix / "bin" / program).exists():
@@ -72,6 +77,7 @@ def uv(*arguments):
     subprocess.run([sys.executable, "-m", "uv", "--quiet", "--system-certs", *arguments], check=True)
 
 
+@fills_the_cache
 def vllm_program():
     """The first call installs 6 GB. It needs the system's libnuma."""
     prefix = CACHE / f"vllm-{VLLM_VERSION}"
@@ -91,6 +97,7 @@ def vllm_program():
     return str(prefix / "bin" / "vllm")
 
 
+@fills_the_cache
 def python_program(prefix_name, program, *packages):
     prefix = CACHE / prefix_name
     if not (prefix / "bin" / program).exists():
@@ -105,6 +112,7 @@ def python_with_llama_cpp():
     return conda_program("llama-cpp-python", "python", "llama-cpp-python", "llama.cpp=*=cpu*", python)
 
 
+@fills_the_cache
 def model_folder():
     folder = CACHE / "smol"
     if not (folder / "model.safetensors").exists():
@@ -115,6 +123,7 @@ def model_folder():
     return folder
 
 
+@fills_the_cache
 def ollama_models():
     models = CACHE / "ollama-models"
     if not (models / "ready").exists():
@@ -129,6 +138,7 @@ def ollama_models():
     return models
 
 
+@fills_the_cache
 def gguf(kind):
     path = CACHE / f"smol-{kind}.gguf"
     if not path.exists():
