@@ -30,6 +30,8 @@ from tests.support.scrapes import until
 _CONFIRMING_RATIO = 1.25  # A setting that slows the request by less is no misconfiguration on this host.
 _ENOUGH_BACK = 0.8
 _LONGEST_S = 8  # No further run begins after so long.
+# A shared machine's speed drifts by up to twice, which would hide a slowdown below this ratio.
+_CLEAR_RATIO, _ROUNDS = 4, 3
 
 
 class Measured(NamedTuple):
@@ -133,11 +135,19 @@ def run_case(bench, case, healthy):
     action, fixed = next(iter(slow.typical().actions), None), slow
     if action and action.setting:
         fixed = measure(slow.launch.changed(action.setting))
-    confirmed = slow.seconds >= _CONFIRMING_RATIO * healthy.seconds
-    back = (slow.seconds - fixed.seconds) / (slow.seconds - healthy.seconds) if confirmed else None
+    measured = [healthy], [slow], [fixed]
+    # vLLM takes a minute to start.
+    is_repeated = (
+        fixed is not slow and case.engine != "vllm" and slow.seconds < _CLEAR_RATIO * healthy.seconds
+    )
+    for _ in range(_ROUNDS - 1 if is_repeated else 0):
+        for runs in measured:
+            runs.append(measure(runs[0].launch))
+    healthy_s, slow_s, fixed_s = (statistics.median(one.seconds for one in runs) for runs in measured)
+    back = (slow_s - fixed_s) / (slow_s - healthy_s) if slow_s >= _CONFIRMING_RATIO * healthy_s else None
     promised = f", promised {action.saves_s:.2f} s" if action and action.saves_s else ""
     print(
-        f"{case.name}: {healthy.seconds:.2f} s healthy, {slow.seconds:.2f} wrong, {fixed.seconds:.2f} after; "
+        f"{case.name}: {healthy_s:.2f} s healthy, {slow_s:.2f} wrong, {fixed_s:.2f} after; "
         f"{'NOT CONFIRMED' if back is None else f'{back:.0%} back' + ' MISS' * (back < _ENOUGH_BACK)}\n"
         f"    {slow.typical().cause}: {action.text if action else 'no action'}{promised}",
         flush=True,

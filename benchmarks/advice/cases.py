@@ -49,7 +49,6 @@ UNSEEN = [
     Case("ollama", {"OLLAMA_CONTEXT_LENGTH": 384}, "chat"),
     Case("ollama", {"keep_alive": "1s"}, "occasional"),
     Case("vllm", {"OMP_NUM_THREADS": 4 * CORES}, "answer"),
-    Case("llama-server", {"--cpu-range": "0-0"}, "document"),
     Case("llama-server", {"--cache-ram": 1}, "chats", beside={"--parallel": 1}),
     Case("llama-server", {"--flash-attn": "off"}, "chat"),
     Case("llama-server", {"--no-repack": ""}, "document"),

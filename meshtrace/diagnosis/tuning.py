@@ -76,13 +76,6 @@ def too_many_threads(engine: Engine, facts: ModelFacts, cpu: CpuConditions, sett
     threads, cores = threads_of(engine, facts, setting), cores_for_threads(cpu)
     if not (threads and cores and cpu.usable_cores):
         return None
-    if (pinned := engine.pinned_cores(facts)) and pinned < min(threads, cores):
-        has_free_cores = min(threads, _free_cores(cpu, cores)) > pinned
-        change = (
-            engine.change("pinning", None, facts) if has_free_cores else engine.change(setting, pinned, facts)
-        )
-        reason = f"the engine's {threads} threads are pinned to {units.plural(pinned, 'core')}"
-        return Fault(change, reason) if change else None
     if cpu.quota_cores and cpu.quota_cores < cpu.usable_cores and threads >= cpu.quota_cores + 1:
         reason = (
             f"the engine's {threads} threads share a CPU limit of {units.plural(cpu.quota_cores, 'core')}"
@@ -99,13 +92,9 @@ def too_few_threads(engine: Engine, facts: ModelFacts, cpu: CpuConditions, setti
     threads, cores = threads_of(engine, facts, setting), cores_for_threads(cpu)
     if not (threads and cores and cpu.physical_cores):
         return None
-    free = min(_free_cores(cpu, cores), engine.pinned_cores(facts) or cores)
+    free = min(cores, cpu.physical_cores - round(cpu.neighbour_cores or 0))
     change = engine.change(setting, free, facts) if free >= _IDLE_CORES_RATIO * threads else None
     return Fault(change, f"the engine computes on {threads} of {free} free cores") if change else None
-
-
-def _free_cores(cpu: CpuConditions, cores: int) -> int:
-    return min(cores, (cpu.physical_cores or cores) - round(cpu.neighbour_cores or 0))
 
 
 def batch_tokens(engine: Engine, facts: ModelFacts) -> int | None:

@@ -96,10 +96,6 @@ class Engine:
         """None where it is not known, or the engine chooses."""
         return self.options[setting].count(facts.settings) if setting in self.options else None
 
-    def pinned_cores(self, facts: ModelFacts) -> int | None:
-        """The cores that its own settings confine its threads to."""
-        return None
-
     def keep_alive_s(self, facts: ModelFacts) -> float | None:
         """After how long without a call it unloads the model. None for never, and where it is not known."""
         option = self.options.get("keep_loaded")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
@@ -28,8 +27,6 @@ _WIDE = ("f32", "f16", "bf16")
 _OPTIONS = {
     "threads": Option("--threads -t LLAMA_ARG_THREADS"),
     "batch_threads": Option("--threads-batch -tb"),
-    "core_mask": Option("--cpu-mask -C"),
-    "core_range": Option("--cpu-range -Cr"),
     "context": Option("--ctx-size -c LLAMA_ARG_CTX_SIZE"),
     "slots": Option("--parallel -np LLAMA_ARG_N_PARALLEL"),
     "unified_kv": Option("--kv-unified -kvu LLAMA_ARG_KV_UNIFIED", is_switch=True),
@@ -118,22 +115,11 @@ class LlamaServer(Engine):
         grows = _has_a_cache_for_each_slot(facts) and not _OPTIONS["batching"].is_off(facts.settings)
         return memory.sequence_bytes(facts, facts.context_tokens or 0) if grows else 0
 
-    def pinned_cores(self, facts: ModelFacts) -> int | None:
-        mask = re.fullmatch(r"(?:0x)?([0-9a-fA-F]+)", _OPTIONS["core_mask"].value(facts.settings) or "")
-        span = re.fullmatch(r"([0-9]{0,3})-([0-9]{1,3})", _OPTIONS["core_range"].value(facts.settings) or "")
-        if mask and not _OPTIONS["core_range"].given_as(facts.settings):
-            return int(mask[1], 16).bit_count() or None
-        if span and not _OPTIONS["core_mask"].given_as(facts.settings):
-            return max(int(span[2]) - int(span[1] or 0) + 1, 0) or None
-        return None
-
     def change(self, setting: Setting, amount: float | None, facts: ModelFacts) -> SettingChange | None:
         settings, own = facts.settings, _OPTIONS.get(setting)
         match setting:
             case "batch_threads" if not _OPTIONS[setting].count(settings):
                 return None  # They follow --threads.
-            case "pinning":
-                return _OPTIONS["core_mask"].removed(settings) or _OPTIONS["core_range"].removed(settings)
             case "context" if amount:
                 tokens = larger_context(amount, facts.context_tokens, facts.trained_tokens)
                 return _OPTIONS[setting].to(settings, tokens * _parts(facts)) if tokens else None

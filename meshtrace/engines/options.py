@@ -27,7 +27,6 @@ Setting = Literal[
     "kv_memory",  # Tokens of all sequences at once.
     "kv_type",  # To 8 bits.
     "loaded_models",
-    "pinning",  # To all the cores that its process may use.
     "prefill_chunk",  # At most so many prompt tokens in a step.
     "prefix_cache",  # Tokens of all active conversations.
     "reasoning",

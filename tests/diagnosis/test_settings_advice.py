@@ -50,8 +50,6 @@ def test_eight_threads_on_two_cores_become_two(driver):
             "Set --dtype bfloat16 (now half)",
         ),
         ("-t 3", {"run_queue_s": 0.8}, "Set --threads 2 (now 3)"),
-        ("-t 2 -C 0x1", {"cores": 1, "run_queue_s": 0.7}, "Remove --cpu-mask"),
-        ("-t 8 -Cr 0-1", {"usable_cores": 8, "run_queue_s": 6}, "Remove --cpu-range"),
         ("-t 8", {}, "Set --threads 2 (now 8)"),  # They sleep while they wait.
         ("", {"threads": 16, "run_queue_s": 9}, "Set --threads 2 (now 16)"),
         ("", {"threads": 1, "cores": 1, "engine": "transformers"}, "Set torch.set_num_threads=2 (now 1)"),
@@ -88,7 +86,6 @@ def test_the_setting_that_slows_work_on_a_cpu_comes_first(driver, typed, argumen
         ("-t 1", {"cores": 1, "host": {"cpu_busy_s": 2}}),  # The other core is taken.
         ("-t 2", {"usable_cores": 16, "quota_cores": 2.0}),
         ("-t 6", {"usable_cores": 8, "cores": 6}),
-        ("-t 2 -Cr 0-1", {"usable_cores": 16}),  # More threads would share those two.
         ("-ub 64", {}),
         ("", {"threads": 2, "engine": "llama-cpp-python"}),
         ("--dtype auto checkpoint_type=bfloat16 cpu_types=bfloat16", {"engine": "vllm"}),
@@ -196,11 +193,6 @@ def test_settings_are_judged_against_the_hardware_with_no_traffic(engine, typed,
         ENGINES[engine], served(engine, typed), cpu, on_gpu=on_gpu, free_gpu_bytes=free_bytes
     )
     assert [instruction(one.change) for one in found] == expected
-
-
-def test_threads_stay_pinned_where_the_other_cores_are_busy(driver):
-    found = diagnose("-t 4 -C 3", usable_cores=4, run_queue_s=2, host={"cpu_busy_s": 4})
-    assert fixes(found)[0] == "Set --threads 2 (now 4)"
 
 
 def test_options_that_ollama_s_v1_routes_ignore_are_not_believed():
