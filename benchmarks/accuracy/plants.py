@@ -195,7 +195,7 @@ def _(engine, setup):
     tokens = setup.tokens(engine, 2)
     while True:
         callers = setup.rivals(engine.crowd)
-        with others(callers, lambda: engine.ask(tokens=tokens + 8 * engine.crowd + 8), engine.prefill_s):
+        with others(callers, lambda: engine.ask(tokens=tokens + engine.crowd + 32), engine.prefill_s):
             yield lambda: engine.ask(tokens=tokens)
 
 

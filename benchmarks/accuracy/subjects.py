@@ -26,8 +26,9 @@ class Served:
         self.model = server.model
         # A short answer takes about half a second, and a long prompt about three times that.
         self.short_tokens, self.long_lines = (10, 40) if name == "vllm" else (24, 24)
-        self.prefill_s = 0.35 if name == "vllm" else 0.04  # By then a short prompt's call is decoding.
-        self.crowd = 23 if name == "vllm" else 3
+        self.prefill_s = 0.15 if name == "vllm" else 0.04  # By then a short prompt's call is decoding.
+        # So many make a step more than twice as long, so that the batch is its largest cause.
+        self.crowd = 47 if name == "vllm" else 3
         self._streams = itertools.cycle((True, False))
         # llama-server hangs up after a stream, unannounced.
         url = Proxies.current.url_before(server) if Proxies.current else server.url

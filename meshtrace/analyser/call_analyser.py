@@ -18,7 +18,7 @@ from meshtrace.calls.layout import Layout
 from meshtrace.calls.prompts.reuse import PromptComparer
 from meshtrace.calls.rhythm import RhythmTracker
 from meshtrace.calls.sharing import Peer, sharing
-from meshtrace.calls.untraced import NewPrompts, untraced_prompts
+from meshtrace.calls.untraced import NewPrompts, PromptCount, untraced_prompts
 from meshtrace.discovery.service import Discovery
 from meshtrace.engines import named
 from meshtrace.engines.observed import HANDOVER_NS
@@ -63,7 +63,7 @@ class CallAnalyser:
             own, peers = call.as_peer(now_ns), list(call.ledger.others(call, now_ns))
             readings = self._discovery.new_prompts(call.endpoint, call.began_ns, call.end_ns)
             untraced = (
-                one for one in readings if one.prompts > _traced_prompts(one, call.ledger, own, peers)
+                one for one in readings if one.prompts.exceeds(_traced_prompts(one, call.ledger, own, peers))
             )
             peers += list(untraced_prompts(own, analysed.call.rhythm, peers, untraced))
             if found := sharing(own, peers, call.ledger.demand(call.end_ns)):
@@ -115,15 +115,13 @@ class CallAnalyser:
         return around
 
 
-def _traced_prompts(reading: NewPrompts, ledger: Ledger, own: Peer, peers: list[Peer]) -> int:
+def _traced_prompts(reading: NewPrompts, ledger: Ledger, own: Peer, peers: list[Peer]) -> PromptCount:
     """The most that can have been evaluated between two readings."""
     after_ns = reading.after_ns
-    pending = (
-        one
-        for one in (own, *peers)
-        if one.start_ns <= after_ns < (one.prefill or (0, one.end_ns))[1] + HANDOVER_NS
-    )
-    return ledger.arrivals(after_ns, reading.answered_ns) + sum(1 for _ in pending)
+    prefills = (one.prefill or (one.end_ns,) * 2 for one in (own, *peers) if one.start_ns <= after_ns)
+    starts_ns = [start_ns for start_ns, end_ns in prefills if after_ns < end_ns + HANDOVER_NS]
+    waiting = sum(after_ns < start_ns + HANDOVER_NS for start_ns in starts_ns)
+    return PromptCount(ledger.arrivals(after_ns, reading.answered_ns) + waiting, len(starts_ns) - waiting)
 
 
 def analyse_local(call: LocalCallEnded, *, marked: bool = False) -> AnalysedCall:

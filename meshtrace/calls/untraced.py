@@ -14,10 +14,20 @@ from meshtrace.units import to_ns
 _SILENT_STEPS = 4  # A reading may wait for two pages, and steps of one decode differ by up to twice.
 
 
+class PromptCount(NamedTuple):
+    """Between two readings."""
+
+    begun: int
+    continued: int  # They had a slot at the first.
+
+    def exceeds(self, traced: PromptCount) -> bool:
+        return self.begun > traced.begun or sum(self) > sum(traced)
+
+
 class NewPrompts(NamedTuple):
     """The engine evaluated prompts between two readings of its slots."""
 
-    prompts: int
+    prompts: PromptCount
     after_ns: int  # When the earlier reading was answered.
     asked_ns: int
     answered_ns: int

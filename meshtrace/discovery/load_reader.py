@@ -11,7 +11,7 @@ from time import monotonic_ns, thread_time_ns
 from typing import NamedTuple, TypeVar
 
 from meshtrace import faults
-from meshtrace.calls.untraced import NewPrompts
+from meshtrace.calls.untraced import NewPrompts, PromptCount
 from meshtrace.discovery.engine_load import has_restarted, parse_load
 from meshtrace.discovery.slots import Slot, parse_slots, prompts_between
 from meshtrace.engines import UNKNOWN
@@ -51,7 +51,7 @@ class _Reading(NamedTuple):
     asked_ns: int
     answered_ns: int
     load: EngineLoad
-    prompts: int | None  # Evaluated since the reading before, by the engine's slots.
+    prompts: PromptCount | None  # Evaluated since the reading before, by the engine's slots.
 
 
 def _ended(load: EngineLoad) -> float | None:
@@ -148,7 +148,7 @@ class LoadReader:
                 if later is None or later.answered_ns <= start_ns:
                     break
                 after_ns = earlier.answered_ns if earlier else start_ns
-                if later.prompts and after_ns < end_ns:
+                if later.prompts and any(later.prompts) and after_ns < end_ns:
                     found.append(NewPrompts(later.prompts, after_ns, later.asked_ns, later.answered_ns))
         return found
 
@@ -189,7 +189,7 @@ class LoadReader:
         self._paused_until_ns = self._clock() + _COST_MULTIPLE * (thread_time_ns() - began_ns)
         return None if count is None else EngineLoad(connections=count)
 
-    def _ask(self) -> tuple[EngineLoad | None, int | None]:
+    def _ask(self) -> tuple[EngineLoad | None, PromptCount | None]:
         load, page = self._page("/metrics", parse_load), self._engine.slots_page
         slots = self._page(page, parse_slots) if page else None
         earlier, self._slots = self._slots, slots
@@ -212,7 +212,7 @@ class LoadReader:
         self._skipped_until_ns[path] = self._clock() + _SKIP_NS
         return None
 
-    def _keep(self, load: EngineLoad | None, prompts: int | None) -> None:
+    def _keep(self, load: EngineLoad | None, prompts: PromptCount | None) -> None:
         now_ns = self._clock()
         if load and self._readings and has_restarted(self._readings[-1].load, load):
             # Or a balancer gave another replica's page. Either way, the totals cannot be compared.

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from meshtrace.calls.untraced import PromptCount
 from meshtrace.json_fields import Json, child, children, count, parse_value
 
 
@@ -22,18 +23,21 @@ def parse_slots(page: str) -> tuple[Slot, ...] | None:
     return tuple(Slot(count(one, "id_task"), one["is_processing"], _has_decoded(one)) for one in listed)
 
 
-def prompts_between(before: Sequence[Slot] | None, after: Sequence[Slot]) -> int:
+def prompts_between(before: Sequence[Slot] | None, after: Sequence[Slot]) -> PromptCount:
     """The fewest calls whose prompts were evaluated between two readings, or before the first."""
     if before is None or len(before) != len(after):
         # Tasks are numbered in order, so those after the oldest that still runs began while it ran.
         oldest = min(
             (slot.task for slot in after if slot.is_busy and slot.task is not None), default=math.inf
         )
-        return sum(slot.task is not None and slot.task >= oldest for slot in after)
-    pairs = zip(before, after, strict=True)
-    return sum(
-        new.task not in (old.task, None) or (old.is_busy and not old.has_decoded) for old, new in pairs
-    )
+        return PromptCount(sum(slot.task is not None and slot.task >= oldest for slot in after), 0)
+    begun = continued = 0
+    for old, new in zip(before, after, strict=True):
+        if new.task not in (old.task, None):
+            begun += 1
+        elif old.is_busy and not old.has_decoded:
+            continued += 1
+    return PromptCount(begun, continued)
 
 
 def _is_a_slot(entry: object) -> bool:

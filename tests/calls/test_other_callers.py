@@ -10,8 +10,10 @@ import threading
 import pytest
 
 import meshtrace
+from meshtrace.analyser.call_analyser import _traced_prompts
+from meshtrace.analyser.ledger import Ledger
 from meshtrace.calls.sharing import Peer, sharing
-from meshtrace.calls.untraced import NewPrompts, untraced_prompts
+from meshtrace.calls.untraced import NewPrompts, PromptCount, untraced_prompts
 from meshtrace.discovery.listeners import foreign_connections
 from meshtrace.discovery.slots import parse_slots, prompts_between
 from meshtrace.records.timeline import Rhythm
@@ -33,21 +35,28 @@ def page(*slots):
 
 
 def prompts_ms(rhythm, *readings_ms, peers=()):
-    readings = [NewPrompts(1, *(at * MS for at in one)) for one in readings_ms]
+    readings = [NewPrompts(PromptCount(1, 0), *(at * MS for at in one)) for one in readings_ms]
     return [(one.start_ns // MS, one.end_ns // MS) for one in untraced_prompts(CALL, rhythm, peers, readings)]
 
 
 def test_a_call_that_came_and_went_between_two_readings_still_shows():
-    assert prompts_between(page((2, True, 5), (3, False, 1)), page((2, True, 9), (40, False, 1))) == 1
+    assert prompts_between(page((2, True, 5), (3, False, 1)), page((2, True, 9), (40, False, 1))) == (1, 0)
 
 
 def test_a_first_reading_shows_the_calls_that_began_after_the_oldest_running_one():
-    assert prompts_between(None, page((2, False, 5), (30, True, 9), (40, False, 1))) == 2
+    assert prompts_between(None, page((2, False, 5), (30, True, 9), (40, False, 1))) == (2, 0)
 
 
 def test_a_prompt_of_several_batches_shows_in_each():
-    assert prompts_between(page((2, True, 0)), page((2, True, 0))) == 1
-    assert prompts_between(page((2, True, 1)), page((2, True, 7))) == 0
+    assert prompts_between(page((2, True, 0)), page((2, True, 0))) == (0, 1)
+    assert prompts_between(page((2, True, 1)), page((2, True, 7))) == (0, 0)
+
+
+@pytest.mark.parametrize(("after_ms", "is_untraced"), [(1100, True), (1010, False)])
+def test_a_prompt_that_begins_once_our_own_is_done_is_not_taken_for_it(after_ms, is_untraced):
+    """The page is answered between two steps, so often just as a prefill ends."""
+    reading = NewPrompts(PromptCount(1, 0), after_ms * MS, 1600 * MS, 3000 * MS)
+    assert reading.prompts.exceeds(_traced_prompts(reading, Ledger(), CALL, [])) == is_untraced
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", "[1]", '[{"state": 1}]', '[{"is_processing": "no"}]'])

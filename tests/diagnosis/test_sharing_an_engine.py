@@ -175,3 +175,9 @@ def test_a_queue_and_steady_work_need_the_same_evidence_of_a_working_engine(driv
         for phase in ("engine_queue", "prefill")
     )
     assert (queue["overload"], prefill["compute"]) == pytest.approx((2 * share, 2 * share), abs=1e-6)
+
+
+def test_a_batch_s_time_is_not_given_to_a_slight_wait_for_a_core(driver):
+    host = Host(1.9, accelerated=False, run_queue_s=0.08, host={"cpu_busy_s": 2})
+    found = on_cpu("decode", 5, 80, baseline=LONE_STEPS, host=host, sharing=Sharing(decoding=2))
+    assert seconds(found)["cpu_contention"] == pytest.approx(0.08 * 5, rel=0.05)

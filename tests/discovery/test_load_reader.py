@@ -236,4 +236,4 @@ def test_the_silence_before_a_slot_shows_a_new_call_is_kept():
 
     scene.meanwhile = evaluate_a_long_prompt
     (found,) = scene.reader.new_prompts(after_ns, scene.call(2)[1])
-    assert (found.prompts, found.answered_ns - found.asked_ns) == (1, 40 * S)
+    assert (found.prompts, found.answered_ns - found.asked_ns) == ((1, 0), 40 * S)

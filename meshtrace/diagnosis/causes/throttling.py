@@ -52,6 +52,8 @@ def _needs_the_cpu(interval: PhaseInterval) -> float:
 def _lost(interval: PhaseInterval, estimate: float, least: float, most: float) -> float:
     used = interval.bandwidth(interval.left_step_s) if interval.phase == "decode" else None
     room = clamp(1 - ((used and used.share) or 0), 0, _MOST_LOST)  # No step outruns its memory.
+    if interval.phase == "decode" and interval.other_sequences:
+        least = most = estimate  # The baseline is a lone call's, so the batch would count as lost here.
     return _needs_the_cpu(interval) * interval.lost_share(
         min(estimate, room), min(least, room), min(most, room)
     )
