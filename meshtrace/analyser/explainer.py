@@ -271,7 +271,7 @@ class Explainer:
         on_the_wire = [one for one in request.calls.values() if isinstance(one, LedgerCall) and one.facts]
         explains = explains and all(call.analysed for call in on_the_wire)
         for call in on_the_wire if explains else ():
-            self._calls.add_sharing(call)
+            faults.guarded(self._calls.add_sharing)(call)
         built = None if ended.claimed else build(ended, request.calls, self._requests)
         if built is None:
             self.outputs.add_nothing(worker, ended)

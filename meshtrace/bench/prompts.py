@@ -31,24 +31,18 @@ class Message(NamedTuple):
 
 
 class Prompts:
-    def __init__(self, costs: TokenCosts, seed: float) -> None:
-        self._costs, self._seed = costs, seed
-        self._originals: Prompts | None = None
-        self._own: set[Call] = set()
-        self._draw = random.Random(seed)
+    """For one copy of the traffic. The copies of one seed have only their openings in common."""
+
+    def __init__(self, costs: TokenCosts, seed: float, copy: int) -> None:
+        self._costs, self._seed, self._copy = costs, seed, copy
+        self._draw = random.Random()
         self._made: dict[Call, list[Message]] = {}
         self._answers: dict[Call, str] = {}
-
-    def copy(self, conversation: set[Call]) -> Prompts:
-        """For a further user, who shares with the other conversations only what the recorded one did."""
-        made = Prompts(self._costs, self._draw.random())
-        made._originals, made._own = self, conversation
-        return made
 
     def of(self, call: Call) -> list[Message]:
         unmade: list[Call] = []
         at: Call | None = call
-        while at and at not in self._made and self._maker_of(at) is self:
+        while at and at not in self._made:
             unmade.append(at)
             at = at.earlier
         for one in reversed(unmade):
@@ -59,21 +53,18 @@ class Prompts:
         """The engine has cached its own answer too, so the next turn must hold just that."""
         self._answers[call] = text
 
-    def _maker_of(self, call: Call) -> Prompts:
-        return self._originals if self._originals and call not in self._own else self
-
     def _make(self, call: Call) -> list[Message]:
-        self._draw.seed(f"{self._seed} {call.start_s}")  # The same text in whichever order the calls come.
+        # The same text in whichever order the calls come.
+        self._draw.seed(f"{self._seed} {self._copy} {call.start_s}")
         wanted = call.input_tokens - self._costs.template
         if (earlier := call.earlier) is None:
-            return self._completed([], wanted)
-        maker = self._maker_of(earlier)
-        before = maker.of(earlier)
+            return self._completed(self._opening(call, wanted), wanted)
+        before = self._made[earlier]
         error = _PREFIX_ERROR_SHARE * earlier.input_tokens + _PREFIX_ERROR_TOKENS
         answer_tokens = earlier.output_tokens + self._costs.message
         is_next_turn = call.start_s >= earlier.end_s - 0.002 and wanted >= _size(before) + answer_tokens / 2
         if is_next_turn and call.prefix_tokens >= earlier.input_tokens - error:
-            answer = maker._answers.get(earlier) or self._text(earlier.output_tokens)
+            answer = self._answers.get(earlier) or self._text(earlier.output_tokens)
             return self._completed([*before, Message("assistant", answer, answer_tokens)], wanted)
         kept = list(self._part(before, 0, call.prefix_tokens))
         if call.displaced_tokens > error:
@@ -81,6 +72,13 @@ class Prompts:
             change = Message(kept[-1].role if kept else "user", f"{self._draw.randrange(10**4):04}.", 5)
             kept = _joined([*kept, change, *self._part(before, start, _size(before))], self._costs)
         return self._completed(kept, wanted)
+
+    def _opening(self, call: Call, most_tokens: float) -> list[Message]:
+        if call.opening is None:
+            return []
+        tokens = min(call.opening.tokens, most_tokens)
+        text = filler(round(tokens / self._costs.word), random.Random(f"{self._seed} {call.opening.group}"))
+        return [Message("user", text.rstrip(), tokens)] if text else []
 
     def _completed(self, messages: list[Message], wanted: float) -> list[Message]:
         costs = self._costs

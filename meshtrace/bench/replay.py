@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from meshtrace.bench.loop import Loop
 from meshtrace.bench.prompts import Message, Prompts, TokenCosts
@@ -26,6 +27,12 @@ from meshtrace.records.verdict import FinishedRequest
 
 _PROBE_WORDS = 120
 _FAILURES = (EngineError, OSError, asyncio.TimeoutError)
+
+
+class _Conversation(NamedTuple):
+    copy: int  # 0 for the recorded one.
+    requests: Sequence[Request]
+    start_s: float
 
 
 @dataclass
@@ -53,7 +60,8 @@ class Player:
 
     def play(self, journal: Path, load: float, seed: int | None, advance: Callable[[], None]) -> Played:
         """Without a seed the text is new, since an engine may still hold the prompts of an earlier run."""
-        sent = len(self._copies(load)) / len(self.traffic.conversations)  # Conversations come whole.
+        conversations = self._conversations(load)
+        sent = len(conversations) / len(self.traffic.conversations)  # Conversations come whole.
         played = Played(float(f"{sent:.3g}"))
         draw = random.Random(secrets.randbits(64) if seed is None else seed)
         finished: list[FinishedRequest] = []
@@ -61,7 +69,8 @@ class Player:
         try:
             lifecycle.subscribe(finished.append)
             with contextlib.closing(Loop()) as loop:
-                loop.run(self._all(played, load, loop.run(self._warm_up(draw)), advance))
+                prompts = loop.run(self._warm_up(conversations, draw))
+                loop.run(self._all(played, conversations, prompts, advance))
             lifecycle.flush(120)
         finally:
             lifecycle.shutdown()
@@ -69,10 +78,10 @@ class Player:
         return played
 
     def count(self, load: float) -> int:
-        return sum(len(conversation) for _, conversation, _ in self._copies(load))
+        return sum(len(one.requests) for one in self._conversations(load))
 
-    def _copies(self, load: float) -> list[tuple[int, Sequence[Request], float]]:
-        """Each conversation's copies, with their numbers and their starts. Every run has the same."""
+    def _conversations(self, load: float) -> list[_Conversation]:
+        """The recorded ones and their copies. Every run has the same."""
         draw, recorded = random.Random(1), self.traffic.conversations
         starts_s = [one[0].start_s - self.traffic.start_s for one in recorded]
         # Further users come at other moments: of the same period, or at least of one turn.
@@ -82,21 +91,24 @@ class Player:
             count = min(round(load * len(recorded)) - number * len(recorded), len(recorded))
             for at in draw.sample(range(len(recorded)), max(count, number == 0)):
                 start_s = (starts_s[at] + draw.uniform(0, period_s)) % period_s if number else starts_s[at]
-                copies.append((number, recorded[at], start_s))
+                copies.append(_Conversation(number, recorded[at], start_s))
         return copies
 
     async def _all(
-        self, played: Played, load: float, originals: Prompts, advance: Callable[[], None]
+        self,
+        played: Played,
+        conversations: Sequence[_Conversation],
+        prompts: Sequence[Prompts],
+        advance: Callable[[], None],
     ) -> None:
         async def converse(index: int, copy: int, requests: Sequence[Request], start_s: float) -> float:
-            prompts = originals.copy({call for one in requests for call in one.calls}) if copy else originals
             await asyncio.sleep(start_s)
             began_s, ended_s = time.monotonic(), requests[0].start_s
             for request in requests:
                 await asyncio.sleep(request.start_s - ended_s)
                 try:
                     with markers.request(request.agent, session=f"replay-{index}"):
-                        await self._request(request, prompts)
+                        await self._request(request, prompts[copy])
                 except _FAILURES as error:
                     played.errors[str(error) or "it timed out"] += 1
                 ended_s = request.end_s
@@ -107,8 +119,7 @@ class Player:
 
         began_s = time.monotonic()
         last_s = began_s + self.longest_s
-        copies = enumerate(self._copies(load))
-        active_s = await asyncio.gather(*(converse(index, *copy) for index, copy in copies))
+        active_s = await asyncio.gather(*(converse(at, *one) for at, one in enumerate(conversations)))
         played.conversations = sum(active_s) / (time.monotonic() - began_s)
 
     async def _request(self, request: Request, prompts: Prompts) -> None:
@@ -139,10 +150,12 @@ class Player:
         asked = self.server.chat(self.models[call.model], chat, tokens, {**call.options, **self.options})
         return await asyncio.wait_for(asked, self.timeout_s)
 
-    async def _warm_up(self, draw: random.Random) -> Prompts:
+    async def _warm_up(self, conversations: Sequence[_Conversation], draw: random.Random) -> list[Prompts]:
+        """Gives the prompts of each copy."""
         with markers.request("warm-up"):
-            prompts = Prompts(await self._token_costs(draw), draw.random())
-            await self._fill_the_cache(prompts)
+            costs, seed = await self._token_costs(draw), draw.random()
+            prompts = [Prompts(costs, seed, copy) for copy in range(conversations[-1].copy + 1)]
+            await self._fill_the_cache(conversations, prompts)
         return prompts
 
     async def _token_costs(self, draw: random.Random) -> TokenCosts:
@@ -159,11 +172,19 @@ class Player:
         message = (three - bare) / 2 - 1
         return TokenCosts((padded - bare + 1) / _PROBE_WORDS, message, bare - 1 - message)
 
-    async def _fill_the_cache(self, prompts: Prompts) -> None:
+    async def _fill_the_cache(
+        self, conversations: Sequence[_Conversation], prompts: Sequence[Prompts]
+    ) -> None:
         """With the prompts that were sent before the period that is replayed, and are repeated in it."""
-        calls = set(self.traffic.calls)
-        before = {call.earlier for call in calls if call.earlier and call.earlier not in calls}
-        for call in sorted(before, key=lambda one: one.end_s):
+        replayed = set(self.traffic.calls)
+        before = {
+            (call.earlier, copy)
+            for copy, requests, _ in conversations
+            for request in requests
+            for call in request.calls
+            if call.earlier and call.earlier not in replayed
+        }
+        for call, copy in sorted(before, key=lambda one: (one[0].end_s, one[1])):
             with contextlib.suppress(*_FAILURES):
                 if call.model in self.models:
-                    await self._chat(call, prompts.of(call), 1)
+                    await self._chat(call, prompts[copy].of(call), 1)

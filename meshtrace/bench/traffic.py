@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from meshtrace.errors import InputError
@@ -23,6 +24,13 @@ _LONG_REQUEST_S = 300  # One that is longer than this and than the period is cut
 _ORDINARY_TOKENS = 256  # For a prompt or an answer of which the journal says nothing.
 
 
+class Opening(NamedTuple):
+    """The text with which a group of conversations all begin, such as a system prompt."""
+
+    group: int
+    tokens: int
+
+
 @dataclass(eq=False)
 class Call:
     model: str
@@ -34,6 +42,7 @@ class Call:
     earlier: Call | None = None  # The call whose prompt this one repeats.
     prefix_tokens: int = 0  # With which both begin.
     displaced_tokens: int = 0  # Repeated, but after a difference.
+    opening: Opening | None = None
     cached_tokens: int | None = None
     endpoint: str = ""
     is_native: bool = False  # It went to the engine's own API.
@@ -104,6 +113,7 @@ class TrafficReader:
         self._requests: list[Request] = []
         self._by_number: dict[int, Call] = {}
         self._follows: dict[Call, int] = {}
+        self._first_turns: set[Call] = set()
         self._has_prefixes = True
         self._weights = 0, False
 
@@ -146,10 +156,23 @@ class TrafficReader:
             is_near = call.end_s >= starts_s[first] - duration_s
             if is_near and (earlier := self._by_number.get(number)) and earlier.end_s < call.end_s:
                 call.earlier = earlier
+        self._find_openings()
         _guess_answers([call for request in requests for call in request.calls])
         longest_s = max(duration_s, _LONG_REQUEST_S)
         conversations = list(_conversations([one.cut_to(longest_s) for one in requests[first : ends[first]]]))
         return Traffic(conversations, self._has_prefixes, len(requests), *self._weights)
+
+    def _find_openings(self) -> None:
+        """A group is all the calls that go back to one prompt. Its opening is what a first turn repeats."""
+        groups: dict[int, int] = {}
+        repeated: dict[int, list[int]] = defaultdict(list)
+        for number, call in sorted(self._by_number.items(), key=lambda one: one[1].end_s):
+            groups[number] = groups.get(self._follows.get(call, number), number)
+            if call in self._first_turns and groups[number] != number:
+                repeated[groups[number]].append(call.prefix_tokens)
+        openings = {group: Opening(group, statistics.median_low(each)) for group, each in repeated.items()}
+        for number, call in self._by_number.items():
+            call.opening = openings.get(groups[number])
 
     def _call(self, span: Span, origin_s: float) -> Call:
         told = span.call
@@ -180,6 +203,8 @@ class TrafficReader:
             self._by_number[reuse.number] = call
             if reuse.follows:
                 self._follows[call] = reuse.follows
+            if reuse.conversation == reuse.number:
+                self._first_turns.add(call)
         elif reuse:
             self._has_prefixes = False
         return call

@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 from itertools import takewhile
 from operator import eq
 
@@ -8,6 +9,8 @@ import pytest
 
 import meshtrace
 from meshtrace.bench import figures
+from meshtrace.bench.replay import Player
+from meshtrace.bench.targets import Server
 from meshtrace.bench.tasks import filler
 from meshtrace.bench.traffic import Call, Request, Traffic, TrafficReader, _conversations
 from meshtrace.cli.bench.replay import read_traffic
@@ -94,6 +97,25 @@ def test_a_load_multiplies_the_conversations_and_keeps_the_requests_options(
         (8192, 2)
     }
     assert len({one["messages"][-1]["content"] for one in counting.asked}) == 15
+
+
+def test_further_users_share_the_system_prompt_and_nothing_else(record, replay, counting):
+    first, second, *_ = record()
+    replay("--load", "3x")
+    shared = sorted(shared for length, shared in counting.sizes if length < 1.1 * first[0])
+    assert shared[0] < 10
+    assert shared[1:] == pytest.approx([second[1]] * 5, rel=0.1)
+
+
+def test_a_further_user_has_a_history_of_their_own_from_before_the_period(record, counting, tmp_path):
+    sizes = record()
+    whole = read_traffic(str(tmp_path / "journal.jsonl"), 300)
+    last_turns = replace(whole, conversations=[one[-1:] for one in whole.conversations])
+    player = Player(last_turns, Server(counting.url, allow_remote=False), {"smol": "smol:latest"}, 60)
+    player.play(tmp_path / "replayed.jsonl", 2, None, lambda: None)
+    histories, turns = counting.sizes[:4], counting.sizes[4:]
+    assert [shared for _, shared in histories[1:]] == pytest.approx([sizes[1][1]] * 3, rel=0.1)
+    assert [shared for _, shared in turns] == pytest.approx([sizes[-1][1]] * 4, rel=0.1)
 
 
 def test_calls_that_failed_are_replayed_at_their_length(record, replay, counting, engine, tmp_path):
