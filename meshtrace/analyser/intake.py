@@ -223,7 +223,10 @@ class Intake:
             case events.Status():
                 worker.open_requests = {one.request_id for one in event.open}
                 worker.send(Progress(worker.counted_number))
-                explainer.add(worker, event)
+                waiting = [
+                    one._replace(endpoint=self._ledgers.spelling(one.endpoint)) for one in event.waiting
+                ]
+                explainer.add(worker, event._replace(waiting=waiting))
             case events.Wants():
                 worker.wants = event
                 explainer.note_worker(worker)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
@@ -23,6 +24,7 @@ from meshtrace.units import CHARS_PER_TOKEN, NS_PER_S, encodable
 _REMEMBERED_TIMES = 8192
 _REMEMBERED_PEERS = 512
 _DEMAND_NS = 60 * NS_PER_S
+_THIS_HOST = re.compile(r"//(localhost|127\.0\.0\.1|0\.0\.0\.0):", re.IGNORECASE)
 
 
 class LedgerCall:
@@ -275,18 +277,28 @@ class Ledgers:
     def __init__(self) -> None:
         self.by_endpoint: dict[str, Ledger] = {}
         self.digests = DigestCache()
+        self._spellings: dict[str, str] = {}
+
+    def spelling(self, endpoint: str) -> str:
+        """Clients name this host in several ways. The first way in which an endpoint was called stands."""
+        return self._spellings.get(_unspelt(endpoint), endpoint)
 
     def open(self, first: CallUpdate) -> LedgerCall:
-        ledger = self.by_endpoint.get(first.endpoint) or Ledger()
-        if first.endpoint in self.by_endpoint or len(self.by_endpoint) < limits.ENDPOINTS:
-            self.by_endpoint[first.endpoint] = ledger
+        endpoint = self.spelling(first.endpoint)
+        ledger = self.by_endpoint.get(endpoint) or Ledger()
+        if endpoint in self.by_endpoint or len(self.by_endpoint) < limits.ENDPOINTS:
+            self.by_endpoint[endpoint], self._spellings[_unspelt(endpoint)] = ledger, endpoint
         else:
             faults.drop("endpoint_limit")
-        return LedgerCall(first, ledger)
+        return LedgerCall(first._replace(endpoint=endpoint), ledger)
 
     def activity_at(self, endpoint: str) -> Activity:
         ledger = self.by_endpoint.get(endpoint)
         return ledger.activity() if ledger else Activity()
+
+
+def _unspelt(endpoint: str) -> str:
+    return _THIS_HOST.sub("//:", endpoint, 1)
 
 
 def _between(times_ns: list[int], start_ns: int, end_ns: int) -> tuple[int, list[int]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -120,9 +121,11 @@ class Metrics:
         all_silences: list[Silence] = []
         for worker in workers:
             requests = [found for one in worker.status.open if (found := _open_request(worker, one))]
-            calls = {one.endpoint: one.calls for one in worker.status.waiting}
+            calls: Counter[str] = Counter()
+            for one in worker.status.waiting:
+                calls[one.endpoint] += one.calls
             silences = [
-                Silence(endpoint, seconds, calls.get(endpoint, 0)) for endpoint, seconds in silences_s.items()
+                Silence(endpoint, seconds, calls[endpoint]) for endpoint, seconds in silences_s.items()
             ]
             if self._served is None or worker.wants.points:
                 worker.activity = self._measurements.of_activity(requests, silences)

@@ -91,11 +91,12 @@ def test_an_agent_is_ahead_only_while_its_calls_are_served():
     assert found == {"title": (3, True), "batch": (1, False)}
 
 
-def test_an_agent_whose_call_is_still_in_flight_is_named(engine, traced):
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_an_agent_whose_call_is_still_in_flight_is_named_however_it_spells_the_host(engine, traced, host):
     hold, body = threading.Event(), {"model": "m", "messages": MESSAGES}
     engine.answers = [Answer(recorded("llama-v1-chat.stream"), hold=hold)]
     ask = meshtrace.request("batch")(
-        lambda: http(f"{engine.url}/v1/chat/completions", body | {"stream": True})
+        lambda: http(f"{engine.url.replace('127.0.0.1', host)}/v1/chat/completions", body | {"stream": True})
     )
     rival = threading.Thread(target=ask)
     rival.start()
