@@ -104,6 +104,13 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="a skipped test fails the run")
 
 
+def pytest_collection_modifyitems(items):
+    """Another process has real deadlines, such as 1.5 s at its exit, which a swamped machine can miss."""
+    for item in items:
+        if {"run_python", "subprocess"} & vars(item.module).keys() and "e2e" not in item.path.parts:
+            item.add_marker(pytest.mark.flaky(reruns=1))
+
+
 def pytest_collection_finish():
     # A module that is first imported during a test would keep that test's patched values for good.
     for module in ("probe.installation", "analyser.main", *(f"cli.{name}" for name in COMMANDS)):

@@ -22,7 +22,7 @@ from meshtrace.settings import Settings
 
 EXIT_TIMEOUT_S = 1.5
 START_TIMEOUT_S = 10.0  # An analyser starts in a fraction of a second, but not on a machine that is swamped.
-_ANSWER_S = 0.1  # Of a flush's timeout, for the answer's way back.
+_ANSWER_S = 0.3  # Of a flush's timeout, for the answer's way back on a busy machine.
 _SCRAPE_TIMEOUT_S = 2.0
 
 
@@ -61,7 +61,7 @@ class Installation:
         if reach == "exit" and hasattr(signal, "SIGCONT"):  # Stopped, it would outlive the app.
             reporter.channel.signal(signal.SIGCONT)
         asked = partial(Flush, timeout_s=max(timeout_s - _ANSWER_S, timeout_s / 2), reach=reach)
-        answer: Flushed = reporter.ask(asked, timeout_s) or Flushed(False)
+        answer: Flushed = reporter.ask(asked, timeout_s) or Flushed(False, answered=False)
         done = reporter.providers.ask_to_flush(deadline - monotonic(), their_exporters_too=providers_too)
         reporter.wait_until(lambda: bool(done) and reporter.has_printed_all, deadline - monotonic())
         return answer._replace(delivered=answer.delivered and done == [True] and reporter.has_printed_all)
@@ -132,9 +132,10 @@ class Installation:
             lost.append(f"{units.plural(waiting, 'span')} had not reached the app's tracer provider")
         if count := dropped.get("analyser_lost"):
             lost.append(f"{units.plural(count, 'request')} had been lost with the analyser")
-        if lost and not self._said_what_was_lost:
-            self._said_what_was_lost = True
-            stderr.write(f"meshtrace: data was lost when process {os.getpid()} ended: {'; '.join(lost)}.\n")
+        if (lost or not flushed.answered) and not self._said_what_was_lost:
+            self._said_what_was_lost, verb = True, "was" if lost else "may have been"
+            what = "; ".join(lost) or "the analyser had not confirmed that all was delivered"
+            stderr.write(f"meshtrace: data {verb} lost when process {os.getpid()} ended: {what}.\n")
 
     def _at_exit(self) -> None:
         self.end_with_the_process(providers_too=False)  # Their own exit handlers flush them.

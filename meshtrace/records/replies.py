@@ -75,6 +75,7 @@ class Points(NamedTuple):
 class Flushed(NamedTuple):
     delivered: bool
     lost: Sequence[str] = ()  # What will not be delivered if the worker ends now.
+    answered: bool = True
 
 
 class Answer(NamedTuple):

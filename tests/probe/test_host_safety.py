@@ -289,6 +289,14 @@ def test_what_a_collector_that_is_down_never_got_is_one_line_at_exit():
     assert "1 span had" in line and "metrics" in line
 
 
+def test_an_analyser_that_does_not_answer_at_exit_is_one_line():
+    silenced = "from meshtrace.analyser.outputs import Outputs; Outputs.begin_flush = lambda *_, **__: None"
+    (line,) = run_python(
+        f"{silenced}; {ONE_REQUEST}", MESHTRACE_ANALYSIS="thread", MESHTRACE_CONSOLE=0
+    ).stderr.splitlines()
+    assert "may have been lost" in line
+
+
 def test_a_locked_journal_blocks_nothing_and_is_one_line_at_exit(tmp_path):
     with (tmp_path / "journal").open("w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
