@@ -61,6 +61,8 @@ class CallAnalyser:
         if (analysed := call.analysed) and call.generates:
             now_ns = monotonic_ns()
             own, peers = call.as_peer(now_ns), list(call.ledger.others(call, now_ns))
+            if named(analysed.call.engine).loads_in_a_child and not analysed.layout.interval("model_load"):
+                peers = [one._replace(is_elsewhere=self._has_other_weights(one, call)) for one in peers]
             readings = self._discovery.new_prompts(call.endpoint, call.began_ns, call.end_ns)
             untraced = (
                 one for one in readings if one.prompts.exceeds(_traced_prompts(one, call.ledger, own, peers))
@@ -112,7 +114,27 @@ class CallAnalyser:
             around.engine_started_ns = discovery.engine_started_ns(*place)
             around.baseline = partial(self._baselines.latest, call.endpoint, model)
             around.loop_blocks = merged(call.loop_blocks)
+            # While a model is loaded, a call waits only for those that its own process serves.
+            was_loaded = 0 < (around.newest_child_ns or 0) < call.start_ns
+            if around.overlapped and around.engine.loads_in_a_child and was_loaded:
+                self._leave_out_other_models(around, call)
         return around
+
+    def _leave_out_other_models(self, around: Surroundings, call: LedgerCall) -> None:
+        others = [
+            one for one in call.ledger.others(call, monotonic_ns()) if self._has_other_weights(one, call)
+        ]
+        ahead = sum(one.start_ns < call.began_ns < one.end_ns for one in others)
+        around.callers_ahead = max(around.callers_ahead - ahead, 0)
+        around.peer_ends_ns = sorted({*around.peer_ends_ns} - {one.end_ns for one in others})
+
+    def _has_other_weights(self, peer: Peer, call: LedgerCall) -> bool:
+        """Two names do not show that: a model that is derived from another shares its process."""
+        own, theirs = (
+            self._discovery.known_facts(call.endpoint, model).stored_bytes
+            for model in (call.model, peer.model)
+        )
+        return bool(own and theirs and own != theirs)
 
 
 def _traced_prompts(reading: NewPrompts, ledger: Ledger, own: Peer, peers: list[Peer]) -> PromptCount:

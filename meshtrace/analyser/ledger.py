@@ -62,15 +62,19 @@ class LedgerCall:
         return self.arrived_ns or self.start_ns
 
     @property
+    def model(self) -> str:
+        return self.facts.call.model if self.facts else self.body.model or "unknown"
+
+    @property
     def agent(self) -> str:
         """A call outside any request is a request of its own, which goes by the call's name."""
-        model = self.facts.call.model if self.facts else self.body.model
-        return encodable(self.request_name or f"{self.route.operation} {model or 'unknown'}")
+        return encodable(self.request_name or f"{self.route.operation} {self.model}")
 
     def as_peer(self, now_ns: int, *, slot_freed_ns: int = 0) -> Peer:
         """`slot_freed_ns` is for one that is in flight, and had to queue."""
         end_ns, tokens = self.end_ns or now_ns, self.body_bytes // CHARS_PER_TOKEN
-        peer = Peer(self.began_ns, end_ns, tokens, None, None, None, self.agent, self.session, self.served_ns)
+        who = self.agent, self.session, self.served_ns
+        peer = Peer(self.began_ns, end_ns, tokens, None, None, None, *who, model=self.model)
         if self.analysed:
             call, layout = self.analysed.call, self.analysed.layout
             cached = call.cache.hit_tokens if call.cache else call.cached_tokens or 0

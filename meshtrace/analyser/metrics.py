@@ -204,8 +204,7 @@ def _open_request(worker: Worker, record: OpenRecord) -> OpenRequest | None:
         call = worker.calls.get(record.named_by_call)
         if not isinstance(call, LedgerCall):
             return None
-        model = call.facts.call.model if call.facts else call.body.model
-        request = replace(request, name=encodable(f"{request.name} {model or 'unknown'}"))
+        request = replace(request, name=encodable(f"{request.name} {call.model}"))
     if record.in_call:
         call = worker.calls.get(record.in_call)
         has_begun = not isinstance(call, LedgerCall) or call.first_token_ns

@@ -184,7 +184,7 @@ def _observe(
         swapped=swapped,
         process=around.process,
         engine_was=None
-        if around.callers_ahead
+        if around.callers_ahead or around.callers_at_start
         else waits.state_before(around.process, exchange.start_ns, endpoint.ended_ns),
         slots=around.facts.slots,
         overlapped=around.overlapped or around.contended,

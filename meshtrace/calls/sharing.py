@@ -30,6 +30,8 @@ class Peer(NamedTuple):
     served_ns: int | None = None  # When the engine began on it. It is known once the call has ended.
     prompt_is_counted: bool = False  # The engine said how many tokens it evaluated.
     answer_tokens: int | None = None
+    model: str = ""
+    is_elsewhere: bool = False  # Another process of the engine served it, which has slots of its own.
 
 
 def sharing(call: Peer, others: Iterable[Peer], demand: float = 1) -> Sharing | None:
@@ -88,7 +90,7 @@ def _rival(call: Peer, theirs: Sequence[Peer]) -> Rival:
     whole, prompts = (call.start_ns, call.end_ns), _with_prompts_during(call, theirs)
     # Of the calls that have not ended, only an earlier one can have held a slot before this one.
     ahead = [one for one in theirs if one.served_ns or one.start_ns < call.start_ns]
-    served = ((one.served_ns or one.start_ns, one.end_ns) for one in ahead)
+    served = ((one.served_ns or one.start_ns, one.end_ns) for one in ahead if not one.is_elsewhere)
     present = ((one.start_ns, one.end_ns) for one in theirs)
     on_average = overlap_ns(present, [whole]) / max(call.end_ns - call.start_ns, 1)
     return Rival(
@@ -104,4 +106,5 @@ def _rival(call: Peer, theirs: Sequence[Peer]) -> Rival:
         ),
         longest_answer_tokens=max(filter(None, (one.answer_tokens for one in theirs)), default=None),
         same_conversation=bool(call.session) and all(one.session == call.session for one in theirs),
+        is_elsewhere=all(one.is_elsewhere for one in theirs),
     )

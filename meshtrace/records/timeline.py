@@ -69,6 +69,7 @@ class Rival:
     longest_prompt_tokens: int | None = None  # Evaluated, by the engine's count.
     longest_answer_tokens: int | None = None
     same_conversation: bool = False
+    is_elsewhere: bool = False  # Another process of the engine served them, with another model.
 
 
 @dataclass(frozen=True, slots=True)

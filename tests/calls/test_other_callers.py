@@ -91,6 +91,12 @@ def test_an_agent_is_ahead_only_while_its_calls_are_served():
     assert found == {"title": (3, True), "batch": (1, False)}
 
 
+def test_a_call_for_another_process_of_the_engine_held_no_slot_of_this_one():
+    title = Peer(0, 4000 * MS, 9, agent="title", served_ns=1, is_elsewhere=True)
+    (rival,) = sharing(CALL._replace(served_ns=5000 * MS), [title]).rivals
+    assert (rival.ahead_s, rival.is_elsewhere) == (0, True)
+
+
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_an_agent_whose_call_is_still_in_flight_is_named_however_it_spells_the_host(engine, traced, host):
     hold, body = threading.Event(), {"model": "m", "messages": MESSAGES}

@@ -9,7 +9,7 @@ from meshtrace.engines import ENGINES
 from meshtrace.records.conditions import CpuConditions
 from meshtrace.records.hardware import Ceilings
 from meshtrace.records.model import ModelFacts
-from meshtrace.records.timeline import Wait
+from meshtrace.records.timeline import Rival, Sharing, Wait
 from tests.engines.test_settings import GB, served
 from tests.support.canned_engine import recorded
 from tests.support.exchanges import Client, stages, whole
@@ -34,6 +34,13 @@ def test_eight_threads_on_two_cores_become_two(driver):
     found = diagnose("-t 8", run_queue_s=6)
     assert found.actions[0].text == "Set --threads 2 (now 8): the engine's 8 threads share 2 cores"
     assert "more_cores" not in [one.id for one in found.actions]
+
+
+@pytest.mark.parametrize(("is_elsewhere", "action"), [(True, "move_agent:title"), (False, "more_cores")])
+def test_a_second_model_that_takes_the_cores_is_named_before_more_are_bought(driver, is_elsewhere, action):
+    call = {"sharing": Sharing(rivals=(Rival("title", is_elsewhere=is_elsewhere),))}
+    found = diagnose("", engine="ollama", call=call, run_queue_s=2)
+    assert (found.cause, found.actions[0].id) == ("cpu_contention", action)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from meshtrace import units
 from meshtrace.diagnosis import engine_activity, tuning
 from meshtrace.diagnosis.phase_interval import PhaseInterval
+from meshtrace.diagnosis.rival_actions import move
+from meshtrace.diagnosis.rivals import Culprit
 from meshtrace.diagnosis.rule import Alert, Cause, Claims, Finding, Order, Proposal, Rule
 from meshtrace.diagnosis.setting_gains import thread_action, thread_setting
 from meshtrace.performance.estimate import Estimate
 from meshtrace.performance.shares import clamp, ramp
 from meshtrace.records.conditions import CpuConditions
+from meshtrace.records.timeline import Rival
 from meshtrace.records.verdict import Evidence
 
 _MOST_LOST = 0.98
@@ -195,6 +198,8 @@ class CpuContention(Rule):
         if own > neighbours:
             fault = _too_many_threads(claims.main)
             wanted = f"the engine wanted {running + waiting:.1f} cores and got {running:.1f}"
+            if rival := _on_another_model(claims.main):
+                wanted = f"with a second model at work for agent {rival.agent}, {wanted}"
             why = fault.reason if fault else wanted
         return Finding(
             f"{why}, so each of its threads waited {waited:.0%} of the time for a core",
@@ -218,9 +223,16 @@ class CpuContention(Rule):
             if (cpu.neighbour_cores or 0) >= _NOISE_CORES:
                 yield claims.removal("free_cores", "Move other work off the engine's cores", "modelled")
         elif not fault:  # Its threads equal its cores already, and its other processes need one too.
+            if (rival := _on_another_model(interval)) and rival.agent != interval.timeline.root.name:
+                yield move(Culprit(rival, claims, 1), "modelled")
             wanted = math.ceil((cpu.engine_cores or 0) + (cpu.run_queue_s_per_s or 0))
             text = f"Give the engine {wanted} cores, one for each of its busy threads"
             yield claims.removal("more_cores", text, "modelled").of_kind("hardware")
+
+
+def _on_another_model(interval: PhaseInterval) -> Rival | None:
+    """Each model's process starts a thread for every core."""
+    return next((one for one in interval.sharing.rivals if one.is_elsewhere and one.agent), None)
 
 
 def _too_many_threads(interval: PhaseInterval) -> tuning.Fault | None:
