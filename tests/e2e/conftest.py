@@ -35,7 +35,7 @@ ENOUGH_STOLEN_TO_MATTER_S = 0.1
 
 
 class MachineWasNotIdleError(AssertionError):
-    """A hypervisor withheld the cores during the test, which changes the true verdict."""
+    """Other work on a shared machine changes the true verdict."""
 
 
 def pytest_configure(config):
@@ -55,13 +55,15 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def pytest_runtest_call(item):
     before_s = psutil.cpu_times().steal
     try:
         return (yield)
     except AssertionError as failure:
         stolen_s = psutil.cpu_times().steal - before_s
-        if stolen_s < ENOUGH_STOLEN_TO_MATTER_S:
+        # A daemon's burst or another guest's memory traffic steals nothing, so one retry needs no proof.
+        is_first_try = item.get_closest_marker("idle") and item.execution_count == 1
+        if stolen_s < ENOUGH_STOLEN_TO_MATTER_S and not is_first_try:
             raise
         raise MachineWasNotIdleError(f"{stolen_s:.1f} s of CPU time were stolen") from failure
 

@@ -35,7 +35,9 @@ def check_their_verdicts(server, folder):
     with proxy(server.url, folder / "journal") as before:
         # The first few teach it the speeds of an engine that gives no timings.
         for command in (*[commands["OpenAI"]] * 4, *commands.values()):
-            assert subprocess.run([*command, before.url, body], check=True, capture_output=True).stdout
+            # Node compiles in background threads, which would take the engine's cores.
+            asking = ["nice", "-n", "19", *command, before.url, body]
+            assert subprocess.run(asking, check=True, capture_output=True).stdout
         entries = before.entries(7)[4:]
     assert [entry["name"] for entry in entries] == list(commands)
     for entry in entries:
