@@ -62,7 +62,8 @@ class CallAnalyser:
             now_ns = monotonic_ns()
             own, peers = call.as_peer(now_ns), list(call.ledger.others(call, now_ns))
             if named(analysed.call.engine).loads_in_a_child and not analysed.layout.interval("model_load"):
-                peers = [one._replace(is_elsewhere=self._has_other_weights(one, call)) for one in peers]
+                elsewhere = self._models_with_other_weights(call, peers)
+                peers = [one._replace(is_elsewhere=one.model in elsewhere) for one in peers]
             readings = self._discovery.new_prompts(call.endpoint, call.began_ns, call.end_ns)
             untraced = (
                 one for one in readings if one.prompts.exceeds(_traced_prompts(one, call.ledger, own, peers))
@@ -121,20 +122,19 @@ class CallAnalyser:
         return around
 
     def _leave_out_other_models(self, around: Surroundings, call: LedgerCall) -> None:
-        others = [
-            one for one in call.ledger.others(call, monotonic_ns()) if self._has_other_weights(one, call)
-        ]
+        peers = list(call.ledger.others(call, monotonic_ns()))
+        elsewhere = self._models_with_other_weights(call, peers)
+        others = [one for one in peers if one.model in elsewhere]
         ahead = sum(one.start_ns < call.began_ns < one.end_ns for one in others)
         around.callers_ahead = max(around.callers_ahead - ahead, 0)
         around.peer_ends_ns = sorted({*around.peer_ends_ns} - {one.end_ns for one in others})
 
-    def _has_other_weights(self, peer: Peer, call: LedgerCall) -> bool:
+    def _models_with_other_weights(self, call: LedgerCall, peers: list[Peer]) -> set[str]:
         """Two names do not show that: a model that is derived from another shares its process."""
-        own, theirs = (
-            self._discovery.known_facts(call.endpoint, model).stored_bytes
-            for model in (call.model, peer.model)
-        )
-        return bool(own and theirs and own != theirs)
+        models = {call.model, *(one.model for one in peers)}
+        sizes = {model: self._discovery.known_facts(call.endpoint, model).stored_bytes for model in models}
+        own = sizes[call.model]
+        return {model for model, size in sizes.items() if own and size and size != own}
 
 
 def _traced_prompts(reading: NewPrompts, ledger: Ledger, own: Peer, peers: list[Peer]) -> PromptCount:
